@@ -1,0 +1,1 @@
+"""The one episode loop, and the policies that write its turns."""

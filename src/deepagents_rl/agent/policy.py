@@ -1,0 +1,73 @@
+"""What the episode loop needs from whoever writes the turns."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+from deepagents_rl.envs.base import Prompt
+from deepagents_rl.records import Message, Record, Task
+
+
+class Job(NamedTuple):
+    """One episode to play. Temperature 0 is greedy."""
+
+    task: Task
+    seed: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    group: int = 0
+    sample: int = 0
+
+
+class Reply(NamedTuple):
+    text: str
+    n_tokens: int
+    cut_off: bool = False
+
+
+class Tokens(Record):
+    """An episode as the model met it. `mask` is 1 exactly where a completion id was sampled."""
+
+    prompt_ids: tuple[int, ...]
+    completion_ids: tuple[int, ...]
+    mask: tuple[int, ...]
+    logprobs: tuple[float, ...]
+
+
+class Conversation(Protocol):
+    """One episode's side of a policy, used from one thread."""
+
+    @property
+    def length(self) -> int:
+        """Tokens so far."""
+
+    def begin(self, prompt: Prompt) -> None: ...
+
+    def reply(self, max_tokens: int) -> Reply | None:
+        """The next turn, or None if the policy has no more to say. Raises `Fault` if it cannot answer."""
+
+    def force(self, text: str) -> None:
+        """Put a turn in the model's mouth."""
+
+    def observe(self, messages: Sequence[Message]) -> None: ...
+
+    def close(self) -> Tokens | None:
+        """End the episode, giving its ids if the policy has them. Also called if `begin` never was."""
+
+
+class Policy(Protocol):
+    @property
+    def batch_size(self) -> int:
+        """Episodes to play at once."""
+
+    @property
+    def context_length(self) -> int | None: ...
+
+    def count(self, text: str) -> int:
+        """Tokens in a text, exact or estimated."""
+
+    def measure(self, prompt: Prompt) -> int:
+        """Tokens in a prompt, template and tools included."""
+
+    def converse(self, jobs: Sequence[Job]) -> AbstractContextManager[Sequence[Conversation]]:
+        """One conversation for each job. Leaving the context makes waiting and later replies raise `Fault`."""

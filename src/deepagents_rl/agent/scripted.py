@@ -1,0 +1,66 @@
+"""A policy that plays written turns."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from deepagents_rl.agent.budget import estimate_prompt, estimate_tokens
+from deepagents_rl.agent.policy import Conversation, Job, Reply
+from deepagents_rl.envs.base import Prompt
+from deepagents_rl.errors import Fault
+from deepagents_rl.records import Message, Script, Task
+
+
+class ScriptedPolicy:
+    """Job number `job.sample` plays `scripts[job.sample]`, so one task may have several scripts.
+
+    A written turn is played whole, whatever `env.max_turn_tokens` is.
+    """
+
+    batch_size = 4
+    context_length = None
+    count = staticmethod(estimate_tokens)
+    measure = staticmethod(estimate_prompt)
+
+    def __init__(self, scripts: Sequence[Script]) -> None:
+        self.scripts = scripts
+
+    def jobs(self, tasks: Sequence[Task]) -> list[Job]:
+        """One job for each script, in order."""
+        by_id = {task.instance_id: task for task in tasks}
+        return [Job(by_id[script.instance_id], sample=index) for index, script in enumerate(self.scripts)]
+
+    @contextmanager
+    def converse(self, jobs: Sequence[Job]) -> Iterator[Sequence[Conversation]]:
+        recitals = [_Recital(self.scripts[job.sample].turns) for job in jobs]
+        try:
+            yield recitals
+        finally:
+            for recital in recitals:
+                recital.stopped = True
+
+
+class _Recital:
+    def __init__(self, turns: Sequence[str]) -> None:
+        self.turns = iter(turns)
+        self.length = 0
+        self.stopped = False
+
+    def begin(self, prompt: Prompt) -> None:
+        self.length = estimate_prompt(prompt)
+
+    def reply(self, max_tokens: int) -> Reply | None:
+        if self.stopped:
+            raise Fault("The replay was stopped.")
+        if (text := next(self.turns, None)) is None:
+            return None
+        self.force(text)
+        return Reply(text, estimate_tokens(text))
+
+    def force(self, text: str) -> None:
+        self.length += estimate_tokens(text)
+
+    def observe(self, messages: Sequence[Message]) -> None:
+        self.length += sum(estimate_tokens(message.content) for message in messages)
+
+    def close(self) -> None:
+        return None

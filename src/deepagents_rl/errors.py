@@ -1,0 +1,36 @@
+"""The errors that cross a boundary.
+
+A model's mistake is an observation and a spent budget is a `Stop`, so neither appears here.
+"""
+
+from importlib.util import find_spec
+
+
+class DarlError(Exception):
+    """A command could not do its job. The message names the thing, the cause and the next step."""
+
+    exit_status = 1
+
+
+class InputError(DarlError):
+    """A file, flag or setting that the user gave cannot be used."""
+
+    exit_status = 2
+
+
+class Fault(DarlError):
+    """Our own machinery failed (grader, tunnel, disk, set-up). The episode gets no reward, never a zero."""
+
+
+class GraderUnavailable(DarlError):
+    """The grader will not come back unaided, so a run should save its state and stop."""
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Fail with the install command if one of an extra's top-level modules is missing."""
+    missing = [module for module in modules if find_spec(module) is None]
+    if missing:
+        raise DarlError(
+            f"This needs the '{extra}' extra ({', '.join(missing)} not installed). "
+            f'In your checkout of deepagents-rl, run: pip install ".[{extra}]"'
+        )

@@ -1,0 +1,76 @@
+"""The names in a run folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunLayout:
+    root: Path
+
+    @property
+    def manifest(self) -> Path:
+        """`{"format_version", "run_id", "name"}`. The id is random, and stays the same on resume."""
+        return self.root / "run.json"
+
+    @property
+    def config(self) -> Path:
+        return self.root / "config.toml"
+
+    @property
+    def resolved_model(self) -> Path:
+        """`{"id", "revision", "quantize", "dtype", "device", "reason", "rejected": {id: why}}`."""
+        return self.root / "resolved_model.json"
+
+    @property
+    def log(self) -> Path:
+        return self.root / "run.log"
+
+    @property
+    def events(self) -> Path:
+        return self.root / "events.jsonl"
+
+    @property
+    def episodes(self) -> Path:
+        return self.root / "episodes.jsonl"
+
+    @property
+    def failed_answers(self) -> Path:
+        return self.root / "failed_answers.jsonl"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def smoke_report(self) -> Path:
+        return self.root / "smoke_report.json"
+
+    @property
+    def adapter(self) -> Path:
+        """The latest checkpoint's adapter, which plain peft loads."""
+        return self.root / "adapter"
+
+    def evaluation(self, step: int) -> Path:
+        return self.root / f"ckpt_eval_step_{step}.json"
+
+    def checkpoint(self, step: int) -> Path:
+        """An evaluated adapter with all that resuming needs. It gets this name only once it is whole."""
+        return self.root / f"checkpoint-{step}"
+
+    def resume_state(self, step: int) -> Path:
+        """The same files as a checkpoint, saved between evaluations. Only the newest is kept."""
+        return self.root / f"resume-{step}"
+
+    def steps(self, prefix: str) -> list[int]:
+        """The steps of the `checkpoint` or `resume` folders, oldest first."""
+        endings = (path.name.removeprefix(f"{prefix}-") for path in self.root.glob(f"{prefix}-*"))
+        return sorted(int(ending) for ending in endings if ending.isdecimal())
+
+    def latest_state(self) -> Path | None:
+        """The newest folder that a run can go on from."""
+        found = [(step, 1, self.checkpoint(step)) for step in self.steps("checkpoint")]
+        found += [(step, 0, self.resume_state(step)) for step in self.steps("resume")]
+        return max(found)[2] if found else None
