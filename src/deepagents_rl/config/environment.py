@@ -8,6 +8,11 @@ from deepagents_rl.config.answers import DebuggerConfig, PivotConfig, SearchRepl
 from deepagents_rl.config.section import Section
 
 
+class LocalizeConfig(Section):
+    require_functions: bool = False
+    """Ask for `path::function`. Otherwise functions count only in an answer that names some."""
+
+
 class EnvConfig(Section):
     name: str = "agent"
     """A built-in environment, or your own as `module:name`."""
@@ -27,6 +32,7 @@ class EnvConfig(Section):
     """Show a short worked example before the task. Small models need one to write valid calls."""
     force_first_tool: bool = False
     """Open each episode with an inserted `ls`, which is masked from the loss and earns nothing."""
+    localize: LocalizeConfig = LocalizeConfig()
     search_replace: SearchReplaceConfig = SearchReplaceConfig()
     debugger: DebuggerConfig = DebuggerConfig()
     pivot: PivotConfig = PivotConfig()
@@ -37,5 +43,7 @@ class EnvConfig(Section):
 class RewardConfig(Section):
     preset: Literal["task", "shaped"] = "task"
     """`task` pays only for evidence tied to the task. `shaped` also pays for activity, so junk can earn 0.70."""
+    function: str | None = None
+    """Your own reward as `module:name`: a function of the task and the scored episode."""
     format_penalty: float = 0.0
     """The reward of an answer whose format cannot be read."""

@@ -1,0 +1,73 @@
+"""`darl replay`: written model turns through the real loop, sandbox and reward."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from deepagents_rl.cli.options import AsJson, GraderUrl, Overrides, TaskSpec
+
+if TYPE_CHECKING:
+    from deepagents_rl.records import Episode
+
+EnvName = Annotated[str | None, typer.Option("--env", help="An environment, or yours as module:name. Default: agent.")]
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(replay)
+
+
+def replay(
+    tasks: TaskSpec,
+    script: Annotated[
+        str,
+        typer.Option(
+            metavar="FILE|gold", help='JSON Lines of {"instance_id", "turns"}. `gold` plays the reference fixes.'
+        ),
+    ],
+    env: EnvName = None,
+    grader: GraderUrl = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play written model turns through an environment, and show what they earn. Loads no model."""
+    from contextlib import suppress
+
+    from deepagents_rl.agent.scoring import run_episodes
+    from deepagents_rl.agent.scripted import ScriptedPolicy
+    from deepagents_rl.cli.options import read_settings
+    from deepagents_rl.envs.scripts import read_scripts
+    from deepagents_rl.envs.stage import open_stage
+    from deepagents_rl.errors import DarlError, Fault
+
+    config, secrets = read_settings(None, with_flags(overrides, env, grader))
+    with open_stage(config, tasks, secrets.get("SWE_GRADER_TOKEN")) as stage:
+        if script == "gold":
+            scripts = [stage.env.demonstrate(task) for task in stage.tasks]
+        else:
+            scripts = read_scripts(Path(script), {task.instance_id for task in stage.tasks})
+        policy = ScriptedPolicy(scripts)
+        jobs = policy.jobs(stage.tasks)
+        for task in {job.task.instance_id: job.task for job in jobs}.values():
+            with suppress(Fault):  # the task's episodes meet it again, and are reported as faults
+                stage.env.prepare(task)
+        episodes = run_episodes(stage.env, policy, stage.grader, jobs)
+    for episode in episodes:
+        print(episode.to_json() if as_json else secrets.redact(_describe(episode)))
+    if faults := [episode for episode in episodes if episode.reward is None]:
+        first = f"{faults[0].instance_id}: {faults[0].error}"
+        raise DarlError(f"{len(faults)} of {len(episodes)} episodes ended in a fault and have no reward. {first}")
+
+
+def with_flags(overrides: list[str] | None, env: str | None, grader: str | None) -> list[str]:
+    flags = {"env.name": env, "grader.url": grader}
+    return [*(overrides or ()), *(f"{key}={value}" for key, value in flags.items() if value is not None)]
+
+
+def _describe(episode: "Episode") -> str:
+    if episode.reward is None:
+        return f"{episode.instance_id}  fault: {episode.error}"
+    parts = ", ".join(f"{name} {value:.3g}" for name, value in episode.reward_parts.items() if value)
+    ending = ", ".join(filter(None, (episode.stop, episode.failure, "resolved" if episode.resolved else "")))
+    counts = f"turns {len(episode.turns)}, calls {episode.n_tool_calls}"
+    return f"{episode.instance_id}  reward {episode.reward:.3f}  {ending}  {counts}" + (f"  ({parts})" if parts else "")

@@ -1,0 +1,143 @@
+"""`localize`: the model searches and reads, then names the files to change. It needs no tests and no grader."""
+
+import re
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
+
+from deepagents_rl.envs import worked_example as example
+from deepagents_rl.envs.base import Outcome, Score, Session, Step
+from deepagents_rl.envs.demonstrations import reads_of, search_for
+from deepagents_rl.envs.repository import RepositoryEnv
+from deepagents_rl.envs.symbols import outline
+from deepagents_rl.envs.tool_calls import MAX_CALLS, format_call
+from deepagents_rl.envs.tool_use import ToolUse, repository_path, without_thinking
+from deepagents_rl.errors import InputError
+from deepagents_rl.records import Message, Script, Task, Verdict
+from deepagents_rl.sandbox import READ_ONLY_TOOLS, Workspace
+from deepagents_rl.tasks.patches import is_test_path, parse_patch
+
+FUNCTION_SHARE = 0.25
+"""The part of the reward that function names decide, where they count."""
+
+_DECORATION = re.compile(r"\s*+(?:[-*+]\s|\d++[.)]\s)?+\s*+")
+_LOOKS_LIKE_PATH = re.compile(r"(?=.*?(?:/|\.\w))[\w./@+*-]++")
+_LONGEST_LINE = 1000
+
+
+class LocalizeEnv(RepositoryEnv):
+    name = "localize"
+
+    def prepare(self, task: Task) -> None:
+        if not parse_patch(task.patch):
+            raise InputError(
+                f"{task.instance_id}: localize scores against the reference fix, and `patch` holds none. "
+                "Add it, or leave the task out."
+            )
+        super().prepare(task)
+
+    @contextmanager
+    def open(self, task: Task) -> Iterator[Session]:
+        with self.sandbox.workspace(task) as workspace:
+            yield _Session(self, workspace)
+
+    def score(self, task: Task, outcome: Outcome, verdict: Verdict | None) -> Score:
+        if outcome.failure:
+            penalty = self.config.reward.format_penalty
+            return Score(reward=penalty, parts={"format": penalty})
+        files, functions = outcome.evidence["files"], outcome.evidence.get("functions")
+        parts = {"files": files}
+        if functions is not None:
+            parts = {"files": (1 - FUNCTION_SHARE) * files, "functions": FUNCTION_SHARE * functions}
+        reward = sum(parts.values())
+        return Score(reward=reward, parts=parts, resolved=reward == 1)
+
+    def demonstrate(self, task: Task) -> Script:
+        self.prepare(task)
+        files, reference = files_to_change(task)[0], self.reference(task)
+        reads = [read for change in reference if change.path in files for read in reads_of(change)]
+        work = [format_call(search_for(task, reference)), "\n".join(map(format_call, reads[:MAX_CALLS]))]
+        functions = self.functions_to_change(task) if self.config.env.localize.require_functions else set()
+        answer = sorted([*map("::".join, functions), *(files - {path for path, _ in functions})])
+        turns = (*[turn for turn in work if turn][: self.config.env.max_turns - 1], "\n".join(answer))
+        return Script(instance_id=task.instance_id, turns=turns)
+
+    def functions_to_change(self, task: Task) -> set[tuple[str, str]]:
+        files = files_to_change(task)[0]
+        return {
+            (change.path, function.name)
+            for change in self.reference(task)
+            if change.path in files and (changed := change.functions) and (before := outline(change.before or ""))
+            for function in before.functions
+            if function.name in changed
+        }
+
+
+class _Session:
+    def __init__(self, env: LocalizeEnv, workspace: Workspace) -> None:
+        self.env, self.task, settings = env, workspace.task, env.config.env
+        self.tools = ToolUse(workspace, READ_ONLY_TOOLS, settings.max_observation_chars)
+        self.turns_left = settings.max_turns
+        self.answer = ""
+        form, sample = "path", example.PATH
+        if settings.localize.require_functions:
+            form, sample = "path::function", f"{example.PATH}::total"
+        self.request = f"Answer with the files to change, one {form} a line, and no tool call."
+        shown = (example.REQUEST, *example.READING, Message(role="assistant", content=sample))
+        opening = env.opening(f"Find where the issue must be fixed. {self.request}", shown, self.task, self.tools.files)
+        self.prompt = self.tools.offered_in(opening, force_first=settings.force_first_tool)
+
+    def step(self, text: str, *, cut_off: bool = False, forced: bool = False) -> Step:
+        step = self.tools.step(text, cut_off=cut_off, forced=forced)
+        self.turns_left -= not forced
+        if step.done:
+            self.answer = text
+        elif self.turns_left == 1:  # the model cannot count its turns, and without an answer it earns nothing
+            *earlier, last = step.observations
+            return step.replace(observations=(*earlier, f"{last}\nOne turn is left. {self.request}"))
+        return step
+
+    def finish(self) -> Outcome:
+        wanted, optional = files_to_change(self.task)
+        places = named_places(self.answer, self.tools.files)
+        files = {path for path, _ in places} - optional
+        evidence = {"files": f1(files, wanted)}
+        named = {(path, name) for path, name in places if name and path not in optional}
+        functions = self.env.functions_to_change(self.task)
+        if functions and (named or self.env.config.env.localize.require_functions):
+            evidence["functions"] = f1({_qualified(place, functions) for place in named}, functions)
+        metrics = {f"{name}_f1": value for name, value in evidence.items()} | {"answered": float(bool(places))}
+        return Outcome(
+            evidence=evidence, metrics=self.tools.metrics() | metrics, failure=None if places else "no_answer"
+        )
+
+
+def files_to_change(task: Task) -> tuple[set[str], set[str]]:
+    """The files to name, and those that neither earn nor cost: the fix's tests, and files that do not exist yet."""
+    files = parse_patch(task.patch)
+    every = {file.old_path or file.path for file in files}
+    wanted = {file.old_path for file in files if file.old_path and not is_test_path(file.old_path)} or every
+    return wanted, every - wanted
+
+
+def named_places(answer: str, files: frozenset[str]) -> set[tuple[str, str]]:
+    """Each line's path and function, which may be empty. Lines of prose name nothing."""
+    places = set()
+    for line in without_thinking(answer).split("\n"):
+        line = _DECORATION.sub("", line[:_LONGEST_LINE], count=1).replace("`", "").replace("**", "")
+        path, _, name = line.rstrip(" \t\r\"',.").lstrip("\"'").partition("::")
+        path = re.split(r":| - | \(| #", path, maxsplit=1)[0].strip().replace("\\", "/")
+        if (known := repository_path(path, files)) in files or _LOOKS_LIKE_PATH.fullmatch(path):
+            function = re.match(r"[\w.]*", name.strip().replace("::", "."))
+            places.add((known, function[0] if function else ""))
+    return places
+
+
+def f1(named: Set[object], wanted: Set[object]) -> float:
+    return 2 * len(named & wanted) / (len(named) + len(wanted)) if wanted else 0.0
+
+
+def _qualified(place: tuple[str, str], functions: Set[tuple[str, str]]) -> tuple[str, str]:
+    """A method may be named without its class."""
+    path, name = place
+    methods = (known for known in functions if known[0] == path and known[1].endswith(f".{name}"))
+    return place if place in functions else min(methods, default=place)

@@ -1,0 +1,40 @@
+"""From `env.name` to an environment."""
+
+import difflib
+import inspect
+
+from deepagents_rl.config import Config
+from deepagents_rl.envs.base import Environment
+from deepagents_rl.envs.plugins import load_plugin, own_reward
+from deepagents_rl.errors import InputError
+from deepagents_rl.sandbox import Sandbox
+
+BUILT_IN = {
+    "agent": "deepagents_rl.envs.agent:AgentEnv",
+    "localize": "deepagents_rl.envs.localize:LocalizeEnv",
+    "search_replace": "deepagents_rl.envs.search_replace:SearchReplaceEnv",
+    "debugger": "deepagents_rl.envs.debugger:DebuggerEnv",
+    "shell": "deepagents_rl.envs.shell:ShellEnv",
+    "pivot": "deepagents_rl.envs.pivot:PivotEnv",
+}
+
+
+def make_env(config: Config, sandbox: Sandbox) -> Environment:
+    """The environment that `env.name` names: a built-in one, or the user's own as `module:name`."""
+    name = config.env.name
+    if name not in BUILT_IN and ":" not in name:
+        hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, BUILT_IN, n=1))
+        raise InputError(
+            f"env.name: there is no environment {name!r}.{hint} "
+            f"Choose one of {', '.join(BUILT_IN)}, or give your own as module:name."
+        )
+    kind = load_plugin("env.name", BUILT_IN.get(name, name))
+    if not (isinstance(kind, type) and issubclass(kind, Environment)):
+        raise InputError(f"env.name: {name} is not a subclass of deepagents_rl.envs.Environment.")
+    if inspect.isabstract(kind):
+        raise InputError(f"env.name: {name} must define {' and '.join(sorted(kind.__abstractmethods__))}.")
+    own_reward(config)  # a misspelt name should fail now, not after the first rollout
+    env = kind(config, sandbox)
+    if "name" not in vars(kind) and "name" not in vars(env):
+        env.name = name
+    return env

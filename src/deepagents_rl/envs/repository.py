@@ -1,0 +1,90 @@
+"""What the environments that work in a copy of the task's repository have in common."""
+
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+from deepagents_rl.config import Config
+from deepagents_rl.envs.base import Environment, Outcome, Prompt, Score
+from deepagents_rl.envs.changes import Change, changes_of, reference_changes
+from deepagents_rl.envs.evidence import editing_evidence, reading_evidence
+from deepagents_rl.envs.rewards import PRESETS
+from deepagents_rl.envs.tool_use import ToolUse, printable
+from deepagents_rl.records import Message, Task, Verdict
+from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.tasks import python_env, source_tree
+from deepagents_rl.tasks.patches import PatchError, parse_patch
+
+_TOP_LEVEL_NAMES = 30
+_MOST_STRAY_FILES = 50
+"""A patch with this many more files than the fix has next to no precision, and is not worth parsing."""
+
+
+class RepositoryEnv(Environment):
+    def __init__(self, config: Config, sandbox: Sandbox) -> None:
+        super().__init__(config, sandbox)
+        self._references: dict[str, list[Change]] = {}
+
+    def prepare(self, task: Task) -> None:
+        source_tree(task)
+        self.reference(task)
+
+    def reference(self, task: Task) -> list[Change]:
+        """The reference fix, which is empty for a task that has none."""
+        if (key := task.fingerprint()) not in self._references:
+            self._references[key] = reference_changes(task)
+        return self._references[key]
+
+    def opening(
+        self, system: str, example: Sequence[Message], task: Task, files: Collection[str], note: str = ""
+    ) -> Prompt:
+        """The issue comes last, where a small model copies from best."""
+        names = sorted({"".join(path.partition("/")[:2]) for path in files if not path.startswith(".")})
+        if len(names) > _TOP_LEVEL_NAMES:
+            names = [*sorted(names, key=lambda name: not name.endswith("/"))[:_TOP_LEVEL_NAMES], "..."]
+        issue = printable(task.problem_statement.replace("\r\n", "\n").strip())
+        request = "\n".join(filter(None, (printable(f"Files: {' '.join(names)}"), note, f"Issue: {issue}")))
+        messages = (
+            Message(role="system", content=system),
+            *(example if self.config.env.worked_example else ()),
+            Message(role="user", content=request),
+        )
+        return Prompt(messages=messages, cuttable=(issue,))
+
+
+class RepairEnv(RepositoryEnv):
+    """The model changes the repository, and the hidden tests judge its patch."""
+
+    @property
+    def needs_grader(self) -> bool:
+        return True
+
+    def prepare(self, task: Task) -> None:
+        super().prepare(task)
+        if self.sandbox.can_execute:
+            python_env(task)
+
+    def score(self, task: Task, outcome: Outcome, verdict: Verdict | None) -> Score:
+        return PRESETS[self.config.reward.preset](outcome, verdict)
+
+    def test_runner(self, task: Task) -> str | None:
+        """How pytest is started, without the arguments: those would point at the hidden tests."""
+        found = re.match(r"(?:\w+=\S+ +)*+(?:python3? -m )?pytest\b", task.test_cmd or "")
+        return found[0] if found and self.sandbox.can_execute else None
+
+    def note_on_tests(self, task: Task) -> str:
+        if not (task.test_cmd and self.sandbox.can_execute):
+            return "Tests cannot run here, and the project's packages are not installed."
+        return f"Tests: {runner}" if (runner := self.test_runner(task)) else ""
+
+    def outcome(self, tools: ToolUse) -> Outcome:
+        workspace = tools.workspace
+        patch = workspace.diff()
+        evidence = {"calls": float(tools.calls), "edits": float(tools.edits)}
+        if reference := self.reference(workspace.task):
+            evidence |= reading_evidence(tools.lines_read, reference, tools.files)
+            if 0 < len(parse_patch(patch)) <= len(reference) + _MOST_STRAY_FILES:
+                with suppress(PatchError):  # the model's doing, such as a folder in a file's place
+                    evidence |= editing_evidence(changes_of(patch, workspace.original), reference, tools.files)
+        metrics = tools.metrics() | {"has_patch": float(bool(patch))}
+        return Outcome(patch=patch, needs_tests=bool(patch), evidence=evidence, metrics=metrics)

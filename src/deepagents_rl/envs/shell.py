@@ -1,0 +1,139 @@
+"""`shell`: the model fixes an issue with one fenced `bash` block a turn."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from deepagents_rl.envs import worked_example as example
+from deepagents_rl.envs.base import Outcome, Session, Step
+from deepagents_rl.envs.demonstrations import as_turns, plan_fix
+from deepagents_rl.envs.repository import RepairEnv
+from deepagents_rl.envs.tool_use import CUT_OFF, ToolUse, without_thinking
+from deepagents_rl.errors import DarlError
+from deepagents_rl.records import Message, Script, Task, ToolCall
+from deepagents_rl.sandbox import Workspace
+
+SYSTEM = (
+    "Fix the issue with one ```bash block a turn, which runs at the repository's root. "
+    "When it is fixed, answer without a block."
+)
+_OPENING = re.compile(r"(`{3,}+)[ \t]*+(\w*+)")
+_SHELLS = ("bash", "sh", "shell")
+
+
+class Block(NamedTuple):
+    language: str
+    text: str
+    closed: bool
+
+
+def fenced(command: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", command))])
+    return f"{fence}bash\n{command}\n{fence}"
+
+
+EXAMPLE = (
+    example.REQUEST,
+    Message(role="assistant", content=fenced(f"cat {example.PATH}")),
+    Message(role="user", content=example.SOURCE),
+    Message(role="assistant", content=fenced(f"sed -i 's/{example.BUG}/{example.FIX}/' {example.PATH}")),
+    Message(role="user", content="(no output)"),
+    Message(role="assistant", content="Fixed."),
+)
+
+
+class ShellEnv(RepairEnv):
+    name = "shell"
+
+    def prepare(self, task: Task) -> None:
+        if not self.sandbox.can_execute:
+            raise DarlError(f"The shell environment needs a sandbox to run commands in. {self.sandbox.explanation}")
+        super().prepare(task)
+
+    @contextmanager
+    def open(self, task: Task) -> Iterator[Session]:
+        with self.sandbox.workspace(task) as workspace:
+            yield _Session(self, workspace)
+
+    def demonstrate(self, task: Task) -> Script:
+        plan = plan_fix(task, self.reference(task), self.test_runner(task))
+        turns = [fenced("\n".join(map(_command, calls))) for calls in as_turns(plan, self.config.env.max_turns - 1)]
+        return Script(instance_id=task.instance_id, turns=(*turns, plan.summary))
+
+
+class _Session:
+    def __init__(self, env: ShellEnv, workspace: Workspace) -> None:
+        self.env, task, settings = env, workspace.task, env.config.env
+        self.tools = ToolUse(workspace, ["execute"], settings.max_observation_chars)
+        opening = env.opening(SYSTEM, EXAMPLE, task, self.tools.files, env.note_on_tests(task))
+        self.prompt = opening.replace(forced_turn=fenced("ls") if settings.force_first_tool else None)
+
+    def step(self, text: str, *, cut_off: bool = False, forced: bool = False) -> Step:
+        blocks = code_blocks(text)
+        commands = [block for block in blocks if block.language in _SHELLS]
+        if cut_off and commands and not commands[-1].closed:
+            commands.pop()
+        if not commands and cut_off:
+            return CUT_OFF
+        if not commands and all(block.language for block in blocks):
+            return Step(done=True)
+        if len(commands) != 1 or not commands[0].closed or not commands[0].text.strip():
+            self.tools.unreadable += 1
+            problem = f"Nothing was run. Write exactly one block, like this:\n{fenced('ls')}"
+            return Step(observations=(problem,), role="user")
+        call = ToolCall(name="execute", arguments={"command": commands[0].text})
+        return Step(observations=(self.tools.run(call, forced=forced),), role="user", calls=(call,))
+
+    def finish(self) -> Outcome:
+        return self.env.outcome(self.tools)
+
+
+def code_blocks(text: str) -> list[Block]:
+    """The fenced blocks outside the model's thinking. A longer fence may hold shorter ones, as in Markdown."""
+    blocks = []
+    lines = iter(without_thinking(text).replace("\r\n", "\n").split("\n"))
+    for line in lines:
+        if not (opening := _OPENING.search(line)):
+            continue
+        fence, rest = opening[1], line[opening.end() :]
+        margin = line[: opening.start()] if line[: opening.start()].isspace() else ""
+        body = [rest.strip()] if rest.strip() else []
+        closed = rest.rstrip().endswith(fence)
+        while not closed and (inner := next(lines, None)) is not None:
+            body.append(inner.removeprefix(margin))
+            closed = inner.rstrip().endswith(fence)
+        if closed:
+            body[-1] = body[-1].rstrip().removesuffix(fence)
+        blocks.append(Block(opening[2].lower(), "\n".join(body).strip(), closed))
+    return blocks
+
+
+def _command(call: ToolCall) -> str:
+    """A file tool's call as a command that does the same with any system's tools."""
+    given = call.arguments
+    path = given.get("file_path", "")
+    match call.name:
+        case "grep":
+            return f"grep -rnIF --exclude-dir=.git {shlex.quote(given['pattern'])} . | head -n 20"
+        case "read_file" if "offset" in given:
+            return f"sed -n {given['offset'] + 1},{given['offset'] + given['limit']}p {shlex.quote(path)}"
+        case "read_file":
+            return f"cat {shlex.quote(path)}"
+        case "write_file":
+            return _python(
+                path, f"p.parent.mkdir(parents=True, exist_ok=True)\np.write_bytes({_bytes(given['content'])})"
+            )
+        case "edit_file":
+            old, new = _bytes(given["old_string"]), _bytes(given["new_string"])
+            return _python(path, f"p.write_bytes(p.read_bytes().replace({old}, {new}))")
+    return given.get("command", "ls")
+
+
+def _python(path: str, code: str) -> str:
+    return f"python3 - <<'EOF'\nfrom pathlib import Path\np = Path({path!r})\n{code}\nEOF"
+
+
+def _bytes(text: str) -> str:
+    return repr(text.encode())

@@ -1,0 +1,95 @@
+"""The functions of a Python source: where each lies, and which of them an edit really changed."""
+
+import ast
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+MODULE = "<module>"
+"""Stands for the code outside every function."""
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_LONGEST_SOURCE = 2_000_000
+_PARSING = threading.Lock()  # neither the warning filters nor CPython's syntax-tree builder is safe across threads
+
+
+class Function(NamedTuple):
+    """A function or method with its 1-based inclusive lines, decorators included. Inner functions are part of it."""
+
+    name: str
+    first: int
+    last: int
+
+
+class Outline(NamedTuple):
+    functions: tuple[Function, ...]
+    code: dict[str, int]
+    """A hash of each function's code and of `MODULE`'s, blind to comments, layout, docstrings and `pass`."""
+    docstring_lines: frozenset[int]
+
+
+@lru_cache(maxsize=64)
+def outline(source: str) -> Outline | None:
+    """None if the source is not Python that this interpreter can parse."""
+    if len(source) > _LONGEST_SOURCE:
+        return None
+    try:
+        with _PARSING, warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source.removeprefix("\ufeff").encode(errors="replace").decode())
+        docstring_lines = _drop_idle_statements(tree)
+        functions, dumps = [], defaultdict(list)
+        for name, node in _definitions(tree, ""):
+            first = min(part.lineno for part in (node, *node.decorator_list))
+            functions.append(Function(name, first, node.end_lineno or first))
+            dumps[name].append(ast.dump(node))
+            node.body, node.decorator_list, node.returns = [], [], None
+            node.args = ast.arguments([], [], None, [], [], None, [])
+        dumps[MODULE].append(ast.dump(tree))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+    return Outline(tuple(functions), {name: hash(tuple(found)) for name, found in dumps.items()}, docstring_lines)
+
+
+def functions_at(source: str, lines: Iterable[int]) -> set[str]:
+    """The qualified names (`Class.method`) of the functions that hold any of these 1-based lines."""
+    wanted, found = set(lines), outline(source)
+    functions = found.functions if found else ()
+    return {name for name, first, last in functions if not wanted.isdisjoint(range(first, last + 1))}
+
+
+def changed_functions(before: str, after: str) -> set[str] | None:
+    """The functions, and `MODULE`, whose code differs. None if either side does not parse."""
+    old, new = outline(before), outline(after)
+    if old is None or new is None:
+        return None
+    return {name for name in old.code.keys() | new.code.keys() if old.code.get(name) != new.code.get(name)}
+
+
+def _definitions(node: ast.AST, prefix: str) -> Iterator[tuple[str, ast.FunctionDef | ast.AsyncFunctionDef]]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, _FUNCTIONS):
+            yield prefix + child.name, child
+        elif not isinstance(child, ast.expr):
+            yield from _definitions(child, f"{prefix}{child.name}." if isinstance(child, ast.ClassDef) else prefix)
+
+
+def _drop_idle_statements(tree: ast.AST) -> frozenset[int]:
+    """Take out the statements that do nothing, and give the lines that held only such a statement's constant."""
+    idle_lines: set[int] = set()
+    code_lines: set[int] = set()
+    for node in ast.walk(tree):
+        for field in ("body", "orelse", "finalbody"):
+            if not isinstance(block := getattr(node, field, None), list):
+                continue
+            kept = []
+            for statement in block:
+                if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
+                    idle_lines.update(range(statement.lineno, (statement.end_lineno or 0) + 1))
+                elif not isinstance(statement, ast.Pass):
+                    kept.append(statement)
+                    code_lines.add(statement.lineno)
+            block[:] = kept
+    return frozenset(idle_lines - code_lines)
