@@ -1,0 +1,1 @@
+"""Checking tasks, and making new ones from a repository."""

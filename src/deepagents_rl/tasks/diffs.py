@@ -1,0 +1,88 @@
+"""Writing patches in memory, in git's format, where there is no work tree to ask git about."""
+
+import difflib
+import re
+
+_HUNK = re.compile(r"@@ -(\d+(?:,(\d+))?) \+(\d+(?:,(\d+))?) @@")
+_OPPOSITES = {"new file mode ": "deleted file mode ", "deleted file mode ": "new file mode "}
+_PAIRS = {"--- ": "+++ ", "old mode ": "new mode ", "rename from ": "rename to "}
+
+
+def split_lines(text: str) -> list[str]:
+    """Lines with their ends, split as git does: `str.splitlines` also splits at form feeds and lone returns."""
+    return re.findall(r"[^\n]*\n|[^\n]+", text)
+
+
+def _quoted(path: str) -> str:
+    if not re.search(r'["\\\x00-\x1f]', path):
+        return path
+    return '"' + re.sub(r'["\\\x00-\x1f]', lambda found: f"\\{ord(found[0]):03o}", path) + '"'
+
+
+def make_patch(path: str, old: str | None, new: str | None) -> str:
+    """The patch that turns one file's text from `old` to `new`. None stands for a file that is absent."""
+    if old == new:
+        return ""
+    before, after = _quoted(f"a/{path}"), _quoted(f"b/{path}")
+    lines = [f"diff --git {before} {after}\n"]
+    if old is None or new is None:
+        lines.append(f"{'new' if old is None else 'deleted'} file mode 100644\n")
+    tab = "\t" if " " in path else ""
+    names = ("/dev/null" if old is None else before + tab, "/dev/null" if new is None else after + tab)
+    for line in difflib.unified_diff(split_lines(old or ""), split_lines(new or ""), *names):
+        lines.append(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n")
+    return "".join(lines)
+
+
+def reverse_patch(patch: str) -> str:
+    """The patch that undoes a text patch."""
+    lines = split_lines(patch if patch.endswith("\n") or not patch else patch + "\n")
+    result: list[str] = []
+    at = 0
+    while at < len(lines):
+        line, following = lines[at], lines[at + 1] if at + 1 < len(lines) else ""
+        at += 1
+        if hunk := _HUNK.match(line):
+            result.append(f"@@ -{hunk[3]} +{hunk[1]} @@{line[hunk.end() :]}")
+            at = _reverse_hunk(lines, at, int(hunk[2] or 1), int(hunk[4] or 1), result)
+        elif first := next((a for a, b in _PAIRS.items() if line.startswith(a) and following.startswith(b)), None):
+            old, new = line[len(first) :], following[len(_PAIRS[first]) :]
+            if first == "--- ":
+                old, new = re.sub(r'^("?)a/', r"\1b/", old), re.sub(r'^("?)b/', r"\1a/", new)
+            result += [first + new, _PAIRS[first] + old]
+            at += 1
+        else:
+            result.append(_reverse_header(line))
+    return "".join(result)
+
+
+def _reverse_header(line: str) -> str:
+    if line.startswith("diff --git a/") and line.count(" b/") == 1:
+        old, new = line.removeprefix("diff --git a/").rstrip("\n").split(" b/")
+        return f"diff --git a/{new} b/{old}\n"
+    for start, opposite in _OPPOSITES.items():
+        if line.startswith(start):
+            return opposite + line[len(start) :]
+    return re.sub(r"^index (\w+)\.\.(\w+)", r"index \2..\1", line)
+
+
+def _reverse_hunk(lines: list[str], at: int, old_left: int, new_left: int, result: list[str]) -> int:
+    """Append the reversed body that starts at `at`, removals first as git writes them. Gives where it ends."""
+    added: list[str] = []
+    while at < len(lines) and (old_left > 0 or new_left > 0):
+        sign, text = lines[at][0], lines[at][1:]
+        at += 1
+        if at < len(lines) and lines[at].startswith("\\"):
+            text += lines[at]
+            at += 1
+        old_left -= sign != "+"
+        new_left -= sign != "-"
+        if sign == "-":
+            added.append("+" + text)
+        elif sign == "+":
+            result.append("-" + text)
+        else:
+            result += [*added, sign + text]
+            added = []
+    result += added
+    return at

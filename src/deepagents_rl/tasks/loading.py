@@ -1,0 +1,111 @@
+"""From a spec (`PATH`, `PATH:split`, `hf:owner/name:split` or `sample`) to rows and tasks."""
+
+import os
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from deepagents_rl.errors import InputError
+from deepagents_rl.records import Task
+from deepagents_rl.tasks import sample
+from deepagents_rl.tasks.fields import git_url
+from deepagents_rl.tasks.formats import Rows, read_rows
+from deepagents_rl.tasks.rows import field_for, task_from_row
+
+HUB_PREFIX = "hf:"
+
+
+def load_tasks(spec: str | Path, *, limit: int | None = None) -> list[Task]:
+    """The tasks of a spec in order, or the first `limit` of them. Every row that is read must be sound."""
+    path = spec_path(spec)
+    tasks: list[Task] = []
+    places: dict[str, str] = {}
+    for where, row in islice(iter_rows(spec), limit):
+        task = task_from_row(row, where, path.parent if path else None)
+        if path is None and task.repo and not (git_url(task.repo) or "").startswith("http") and "/" in task.repo:
+            raise InputError(f"{where}, field 'repo': a Hub dataset may only name owner/name or an http(s) URL.")
+        if task.instance_id in places:
+            raise InputError(
+                f"{where}, field 'instance_id': {task.instance_id!r} is also the id at {places[task.instance_id]}. "
+                "Give every task an id of its own."
+            )
+        places[task.instance_id] = where
+        tasks.append(task)
+    return tasks
+
+
+def iter_rows(spec: str | Path) -> Rows:
+    """The raw rows of a spec, each with its place for messages. Finding none is an error."""
+    spec = str(spec).strip()
+    if spec.startswith(HUB_PREFIX):
+        from deepagents_rl.tasks.hub import hub_rows
+
+        rows, split = hub_rows(spec), None
+    else:
+        path, split = split_spec(spec)
+        rows = sample.sample_rows(path) if sample.is_bug_list(path) else read_rows(path)
+    found, others, unsplit = False, set(), None
+    for where, row in rows:
+        own = _split_of(row) if split else None
+        if own == split:
+            found = True
+            yield where, row
+        elif own:
+            others.add(own)
+        else:
+            unsplit = unsplit or where
+    if unsplit and (found or others):
+        raise InputError(f"{unsplit}, field 'split': missing, though other rows have one. Give every row a split.")
+    if not found:
+        if others:
+            raise InputError(f"{spec}: no row has that split. The file has: {', '.join(sorted(others)[:20])}.")
+        if unsplit:
+            raise InputError(f"{spec}: the rows have no 'split' column. Add one, or leave out ':{split}'.")
+        raise InputError(f"{spec}: holds no tasks. Check that it is the right file.")
+
+
+def spec_path(spec: str | Path) -> Path | None:
+    """The local file behind a spec, as an absolute path. A Hub dataset has none."""
+    spec = str(spec).strip()
+    return None if spec.startswith(HUB_PREFIX) else split_spec(spec)[0]
+
+
+def split_spec(spec: str) -> tuple[Path, str | None]:
+    """The file and the split that a local spec names."""
+    name, colon, split = spec.rpartition(":")
+    if not colon or "/" in split or "\\" in split or os.path.isfile(os.path.expanduser(spec)):
+        name, split = spec, ""
+    if not name.strip():
+        raise InputError("No tasks are named. Give PATH, PATH:split, hf:owner/name:split or sample.")
+    path = sample.sample_file(name) or Path(os.path.abspath(os.path.expanduser(name.strip())))
+    return path, split.strip().lower() or None
+
+
+def check_disjoint(sets: Mapping[str, Sequence[Task]]) -> None:
+    """Refuse sets of tasks that share one, under the same id or as the same bug under two."""
+    owners: dict[object, tuple[str, str]] = {}
+    for name, tasks in sets.items():
+        shared: dict[str, list[str]] = {}
+        for task in tasks:
+            for key in _identities(task):
+                owner, known_as = owners.setdefault(key, (name, task.instance_id))
+                if owner != name:
+                    alias = "" if known_as == task.instance_id else f" (the same bug as {known_as})"
+                    shared.setdefault(owner, []).append(task.instance_id + alias)
+                    break
+        for owner, ids in shared.items():
+            raise InputError(
+                f"{owner} and {name} overlap in {len(ids)} task(s): {', '.join(ids[:5])}. Held-out tasks must "
+                "never be trained on: give each its own file, or its own split with PATH:split."
+            )
+
+
+def _identities(task: Task) -> list[object]:
+    bug = (task.sdist or task.repo, task.base_commit, task.setup_patch, task.patch, task.problem_statement)
+    return [task.instance_id, bug] if task.patch else [task.instance_id]
+
+
+def _split_of(row: Mapping[str, Any]) -> str | None:
+    values = (value for column, value in row.items() if field_for(column) == "split" and value is not None)
+    return str(next(values, "")).strip().lower() or None

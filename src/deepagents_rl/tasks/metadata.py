@@ -1,0 +1,75 @@
+"""What a Python project says about itself, read without running any of it."""
+
+import ast
+import configparser
+import email
+import tomllib
+from email.message import Message
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import InvalidName, canonicalize_name
+
+_MAX_BYTES = 4 * 2**20
+
+
+def project_text(path: Path) -> str:
+    """One of a project's own small files. Empty if it is missing, as most of them are."""
+    if path.is_symlink() or not path.is_file() or path.stat().st_size > _MAX_BYTES:
+        return ""
+    return path.read_text(encoding="utf-8-sig", errors="replace")
+
+
+def pyproject(tree: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(project_text(tree / "pyproject.toml"))
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return {}
+
+
+def ini_file(path: Path) -> configparser.RawConfigParser:
+    parser = configparser.RawConfigParser(strict=False)
+    try:
+        parser.read_string(project_text(path))
+    except configparser.Error:
+        return configparser.RawConfigParser()
+    return parser
+
+
+def pkg_info(tree: Path) -> Message:
+    return email.message_from_string(project_text(tree / "PKG-INFO"))
+
+
+def setup_arguments(tree: Path) -> dict[str, Any]:
+    """The arguments of `setup()` that are written out as literals, there or in a variable."""
+    try:
+        module = ast.parse(project_text(tree / "setup.py"))
+    except (SyntaxError, ValueError, RecursionError):
+        return {}
+    variables = {ast.unparse(node.targets[0]): node.value for node in module.body if isinstance(node, ast.Assign)}
+    arguments = {}
+    for call in ast.walk(module):
+        if isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2] == "setup":
+            for keyword in call.keywords:
+                try:
+                    value = variables.get(ast.unparse(keyword.value), keyword.value)
+                    arguments[keyword.arg or ""] = ast.literal_eval(value)
+                except (ValueError, TypeError):
+                    continue
+    return arguments
+
+
+def project_name(tree: Path) -> str | None:
+    """The project's canonical name on the package index."""
+    table = pyproject(tree)
+    name = (
+        pkg_info(tree).get("Name")
+        or table.get("project", {}).get("name")
+        or table.get("tool", {}).get("poetry", {}).get("name")
+        or ini_file(tree / "setup.cfg").get("metadata", "name", fallback=None)
+        or setup_arguments(tree).get("name")
+    )
+    try:
+        return canonicalize_name(name, validate=True) if isinstance(name, str) else None
+    except InvalidName:
+        return None
