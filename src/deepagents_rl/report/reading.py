@@ -3,9 +3,9 @@
 import json
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -17,28 +17,40 @@ from deepagents_rl.tracking.events import Event
 logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
+T = TypeVar("T")
 
 
-def read_episodes(path: Path) -> Iterator[Episode]:
-    """The episodes of a file, streamed where it is JSON Lines."""
-    for where, row in read_rows(path):
-        yield episode_from_row(row, where)
+def read_episodes(path: Path, skipped: list[str] | None = None) -> Iterator[Episode]:
+    """The episodes of a file. A bad record raises `InputError`, unless `skipped` is there to collect the message."""
+    return _records(path, _episode, skipped)
 
 
-def read_events(path: Path) -> Iterator[Event]:
-    """The events of a file. Kinds that a later version added are passed over."""
+def read_events(path: Path, skipped: list[str] | None = None) -> Iterator[Event]:
+    """Like `read_episodes`. Kinds of event that a later version added are passed over."""
     adapter: TypeAdapter[Event] = TypeAdapter(Event)
     kinds = [event.model_fields["kind"].default for event in get_args(get_args(Event)[0])]
-    for where, row in read_rows(path):
-        if "kind" in row and row["kind"] not in kinds:
-            continue
+
+    def event(row: Row, where: str) -> Event | None:
         try:
-            yield adapter.validate_python(row)
+            return None if "kind" in row and row["kind"] not in kinds else adapter.validate_python(row)
         except ValidationError as error:
             raise _invalid(where, "an event", error) from error
 
+    return _records(path, event, skipped)
 
-def episode_from_row(row: Row, where: str) -> Episode:
+
+def _records(path: Path, build: Callable[[Row, str], T | None], skipped: list[str] | None) -> Iterator[T]:
+    for where, row in _rows(path, skipped):
+        try:
+            if (record := build(row, where)) is not None:
+                yield record
+        except InputError as error:
+            if skipped is None:
+                raise
+            skipped.append(str(error))
+
+
+def _episode(row: Row, where: str) -> Episode:
     """A null is read as a field left out. Either mark of a fault, the stop or a null reward, makes one."""
     fault = row.get("stop") == Stop.FAULT or row.get("reward", 0) is None
     fields = {"env": "", "stop": Stop.FINISHED} | _without_nulls(row)
@@ -57,7 +69,7 @@ def episode_from_row(row: Row, where: str) -> Episode:
     return episode
 
 
-def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
+def _rows(path: Path, skipped: list[str] | None) -> Iterator[tuple[str, Row]]:
     """Each object with its place. Plain JSON Lines are streamed, since a run's episodes can fill gigabytes."""
     done = 0
     try:
@@ -65,12 +77,14 @@ def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
             for number, line in enumerate(file, 1):
                 if not line.strip():
                     continue
-                if (row := parse_line(line)) is not None:
+                if (row := _parse_line(line)) is not None:
                     done += 1
                     yield f"{path}, line {number}", row
                 elif _is_cut(line):
                     logger.warning("%s, line %d is cut short, and is left out.", path, number)
                     return
+                elif done and skipped is not None:
+                    skipped.append(f"{path}, line {number}: not a JSON object.")
                 else:
                     break
             else:
@@ -83,7 +97,7 @@ def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
             yield placed
 
 
-def parse_line(line: bytes) -> Row | None:
+def _parse_line(line: bytes) -> Row | None:
     """The object on a line of UTF-8, or None if the line is anything else."""
     try:
         row = json.loads(line.decode("utf-8-sig"))

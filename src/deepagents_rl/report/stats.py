@@ -1,4 +1,7 @@
-"""Comparing two sets of episodes, task by task. A fault is counted apart, and never as a failure."""
+"""Comparing two sets of episodes, task by task. A fault is counted apart, and never as a failure.
+
+scipy takes a while to import, so only the functions that need it do.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -41,7 +44,7 @@ class Tally:
 
 def compare(a: Iterable[Result], b: Iterable[Result]) -> Comparison | None:
     """B minus A over the tasks that both scored, with each task's samples averaged. None if there is no such task."""
-    from deepagents_rl.report.paired import mean_difference
+    from deepagents_rl.report.intervals import mean_difference
 
     first, second = Tally(a), Tally(b)
     tasks = sorted(first.rewards.keys() & second.rewards.keys())
@@ -90,13 +93,20 @@ def power(n_tasks: int, gain: float) -> float:
     import numpy as np
     from scipy.stats import binom
 
-    from deepagents_rl.report.paired import ALPHA
+    from deepagents_rl.report.intervals import ALPHA
 
     lost = min(CHURN, (1 - gain) / 2)
     changed = min(1.0, gain + 2 * lost)
     counts = np.arange(n_tasks + 1)
     most_losses = binom.ppf(ALPHA / 2, counts, 0.5) - 1
     return float(binom.pmf(counts, n_tasks, changed) @ binom.cdf(most_losses, counts, lost / changed))
+
+
+def resolution_limit(n_tasks: int) -> str:
+    """A sentence on what a held-out set of this size can show."""
+    if (gain := detectable_gain(n_tasks)) >= 1:
+        return "Fewer than 6 tasks cannot show any gain."
+    return f"{n_tasks} tasks reliably show only a gain of {gain * 100:.0f} points or more."
 
 
 def direction(difference: Difference) -> Literal["better", "worse", "unclear"]:

@@ -1,9 +1,11 @@
-"""An exact test and a 95% interval for the mean of paired differences. `docs/statistics.md` explains both."""
+"""95% intervals for a mean over tasks, and the exact paired test. `docs/statistics.md` explains them."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.interpolate import BSpline
+from scipy.optimize import brentq
 
 from deepagents_rl.records import Difference
 
@@ -27,6 +29,13 @@ def mean_difference(differences: Sequence[float], span: float = 1.0) -> Differen
         ci_high=0.0 - _lower_end(-values, tail if mean < 0 else 1.0) * span,
         p_value=min(1.0, 2 * tail),
     )
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float]:
+    """For scores from 0 to 1, or as far outside as they were seen. On zeros and ones it is Clopper-Pearson's."""
+    scores = np.asarray(values, dtype=float)
+    low = _low_quantile(np.append(scores, min(0.0, scores.min())))
+    return low, 0.0 - _low_quantile(-np.append(scores, max(1.0, scores.max())))
 
 
 def _sign_flip_tail(values: Floats) -> float:
@@ -53,8 +62,6 @@ def _lower_end(values: Floats, tail: float) -> float:
 
     `tail` is the test's one-sided p-value for a gain.
     """
-    from scipy.optimize import brentq
-
     worst = 1.0
     if tail < ALPHA / 2:
         # Small, steady gains convince the test, yet one imagined total loss outweighs them. That loss shrinks
@@ -66,11 +73,14 @@ def _lower_end(values: Floats, tail: float) -> float:
 
         if excess(1.0) > 0:
             worst = brentq(excess, 0.0, 1.0, xtol=1e-14) if excess(0.0) < 0 else 0.0
-    knots = np.append(values, -worst)
-    if knots.min() == knots.max():
-        return float(knots[0])
-    end = float(brentq(lambda x: _chance_below(knots, x) - ALPHA / 2, knots.min(), knots.max(), xtol=1e-14))
+    end = _low_quantile(np.append(values, -worst))
     return max(end, float(values.mean()) / 1000) if tail < ALPHA / 2 else min(end, 0.0)
+
+
+def _low_quantile(values: Floats) -> float:
+    if values.min() == values.max():
+        return float(values[0])
+    return float(brentq(lambda x: _chance_below(values, x) - ALPHA / 2, values.min(), values.max(), xtol=1e-14))
 
 
 def _chance_below(values: Floats, x: float) -> float:
@@ -78,8 +88,6 @@ def _chance_below(values: Floats, x: float) -> float:
 
     That mean's density is the B-spline whose knots are the values (Curry and Schoenberg), so nothing is sampled.
     """
-    from scipy.interpolate import BSpline
-
     if x <= values.min():
         return 0.0
     if x >= values.max():

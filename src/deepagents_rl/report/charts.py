@@ -1,0 +1,122 @@
+"""The figures behind each chart. The page only draws them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from deepagents_rl.report.answer import Estimate, Score
+from deepagents_rl.report.run import Run
+from deepagents_rl.tracking.events import Evaluated, StepDone
+
+
+@dataclass(frozen=True)
+class Series:
+    run: int
+    name: str
+    x: list[int]
+    y: list[float | None]
+    low: list[float] | None = None
+    high: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    series: list[Series]
+    percent: bool = False
+
+
+_CURVES = (
+    ("Training reward", "Mean over each step's scored episodes.", False, {"reward": "reward"}),
+    ("Training tasks resolved", "Share of each step's scored episodes.", True, {"rollout/resolved": "resolved"}),
+    ("Entropy", "A fall to near zero ends exploration.", False, {"train/entropy": "entropy"}),
+    ("Tokens written", "By the model, per episode.", False, {"rollout/output_tokens": "tokens"}),
+    ("Turns and calls", "Per episode.", False, {"rollout/turns": "turns", "rollout/n_tool_calls": "calls"}),
+    (
+        "Flat groups",
+        "Groups whose rewards are all equal give no gradient.",
+        True,
+        {"train/flat_groups": "flat groups", "train/gradient_share": "episodes with a gradient"},
+    ),
+    (
+        "Faults and cut-offs",
+        "Episodes with no score, and turns that hit their limit.",
+        True,
+        {"rollout/faults": "faults", "rollout/cut_off": "cut off"},
+    ),
+    ("Gradient norm", "Before clipping.", False, {"train/grad_norm": "norm"}),
+)
+
+_ACTIVITIES = {
+    "prefill": "Reading prompts",
+    "decode": "Writing turns",
+    "tools": "Running tools",
+    "grading": "Waiting for the grader",
+    "backward": "Updating weights",
+}
+
+
+def held_out_charts(scores: Sequence[Sequence[Score]]) -> list[Chart]:
+    """`scores` has one entry for each run."""
+    caption = "Mean over tasks, with 95% intervals."
+    charts = [
+        Chart("Held-out tasks resolved", caption, _with_intervals(scores, lambda score: score.resolved), True),
+        Chart("Held-out reward", caption, _with_intervals(scores, lambda score: score.reward)),
+    ]
+    return [chart for chart in charts if chart.series]
+
+
+def training_charts(runs: Sequence[Run]) -> list[Chart]:
+    names = sorted({name for run in runs for step in run.steps for name in step.metrics})
+    parts = {name: name.removeprefix("reward/") for name in names if name.startswith("reward/")}
+    curves = [*_CURVES[:2], ("Parts of the reward", "Mean per episode.", False, parts), *_CURVES[2:]]
+    charts = []
+    for title, caption, percent, labels in curves:
+        series = [
+            Series(index, label, [step.step for step in run.steps], [_figure(step, name) for step in run.steps])
+            for index, run in enumerate(runs)
+            for name, label in labels.items()
+            if any(_figure(step, name) is not None for step in run.steps)
+        ]
+        if series:
+            charts.append(Chart(title, caption, series, percent))
+    return charts
+
+
+def time_split(run: Run) -> dict[str, float]:
+    """Seconds by activity. What the parts of a step leave unexplained is `Other`."""
+    seconds: dict[str, float] = defaultdict(float)
+    for step in run.steps:
+        parts = finite(step.seconds)
+        total = parts.pop("total", 0.0)
+        for name, spent in parts.items():
+            seconds[_ACTIVITIES.get(name, name)] += spent
+        seconds["Other"] += max(0.0, total - sum(parts.values()))
+    seconds["Evaluating"] = sum(event.seconds for event in run.of_kind(Evaluated))
+    return {name: spent for name, spent in sorted(seconds.items(), key=lambda item: -item[1]) if spent > 0}
+
+
+def finite(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """Without NaN and infinities, which a browser's JSON parser refuses."""
+    return {name: value for name, value in figures.items() if not isinstance(value, float) or math.isfinite(value)}
+
+
+def _figure(step: StepDone, name: str) -> float | None:
+    value = step.reward if name == "reward" else step.metrics.get(name)
+    return round(value, 5) if value is not None and math.isfinite(value) else None
+
+
+def _with_intervals(scores: Sequence[Sequence[Score]], pick: Callable[[Score], Estimate | None]) -> list[Series]:
+    series = []
+    for index, of_run in enumerate(scores):
+        staged = len({score.evaluation.env for score in of_run}) > 1
+        lines = defaultdict(list)
+        for score in of_run:
+            if estimate := pick(score):
+                name = (score.evaluation.split or "held-out") + (f", {score.evaluation.env}" if staged else "")
+                lines[name].append((score.evaluation.step or 0, estimate.mean, estimate.low, estimate.high))
+        series += [Series(index, name, *map(list, zip(*points, strict=True))) for name, points in lines.items()]
+    return series

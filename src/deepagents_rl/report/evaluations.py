@@ -1,0 +1,105 @@
+"""Finding the held-out evaluations among episodes, and the one that a command line names."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+from deepagents_rl.errors import InputError
+from deepagents_rl.records import Split
+from deepagents_rl.report.reading import read_episodes
+from deepagents_rl.report.rows import EpisodeRow
+from deepagents_rl.tracking.layout import RunLayout
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The held-out episodes of one model. Files from elsewhere may name no split or step."""
+
+    split: Split | None
+    step: int | None
+    rows: tuple[EpisodeRow, ...]
+
+    @property
+    def env(self) -> str:
+        return self.rows[-1].env
+
+    @property
+    def tasks(self) -> set[str]:
+        """Those with a score."""
+        return {row.instance_id for row in self.rows if row.reward is not None}
+
+    @property
+    def label(self) -> str:
+        return f"{self.split or 'held-out'} tasks" + ("" if self.step is None else f" at step {self.step}")
+
+
+def find_evaluations(rows: Iterable[EpisodeRow]) -> list[Evaluation]:
+    """Oldest first; within a step, `test` comes last."""
+    found: dict[tuple[Split | None, int | None, str], list[EpisodeRow]] = defaultdict(list)
+    for row in rows:
+        if row.split != "train":
+            # A run that changes stage evaluates one step in two environments.
+            found[row.split, row.step, "" if row.step is None else row.env].append(row)
+    evaluations = [Evaluation(split, step, tuple(rows)) for (split, step, _), rows in found.items()]
+    return sorted(evaluations, key=lambda evaluation: (evaluation.step or 0, evaluation.split == "test"))
+
+
+def baseline_of(evaluation: Evaluation, evaluations: Sequence[Evaluation]) -> Evaluation | None:
+    """The earliest other evaluation of the same split in the same environment."""
+    first = next(other for other in evaluations if (other.split, other.env) == (evaluation.split, evaluation.env))
+    return None if first is evaluation else first
+
+
+def at_step(evaluations: Sequence[Evaluation], step: int | None = None) -> list[Evaluation]:
+    """Those at a step, by default the last."""
+    if step is None and evaluations:
+        step = evaluations[-1].step
+    return [evaluation for evaluation in evaluations if (evaluation.step or 0) == (step or 0)]
+
+
+def best_pair(a: Sequence[Evaluation], b: Sequence[Evaluation]) -> tuple[Evaluation, Evaluation]:
+    """One from each side: the two that share most tasks; of equals, those in one environment, and then `test`."""
+    pairs = product(reversed(a), reversed(b))
+    return max(pairs, key=lambda pair: (len(pair[0].tasks & pair[1].tasks), pair[0].env == pair[1].env))
+
+
+@dataclass(frozen=True)
+class Source:
+    """`PATH` or `PATH@STEP`, where the path is an episode file, an eval folder or a run folder."""
+
+    path: Path
+    step: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Source":
+        name, at, step = text.rpartition("@")
+        if at and step.isdecimal() and not Path(text).exists():
+            return cls(Path(name).expanduser(), int(step))
+        return cls(Path(text).expanduser())
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
+
+    @property
+    def file(self) -> Path:
+        return RunLayout(self.path).episodes if self.path.is_dir() else self.path
+
+    def rows(self) -> list[EpisodeRow]:
+        return [EpisodeRow.of(episode, position) for position, episode in enumerate(read_episodes(self.file))]
+
+    def evaluations(self, split: str | None = None) -> list[Evaluation]:
+        """Those at the named step, or else the last. Episodes that name no split pass for any."""
+        every = find_evaluations(self.rows())
+        if not every:
+            raise InputError(
+                f"{self.file}: holds no held-out episodes. Give a run that has evaluated, or `darl eval`'s."
+            )
+        found = [evaluation for evaluation in every if split is None or evaluation.split in (split, None)]
+        if chosen := at_step(found, self.step):
+            return chosen
+        wanted = f"{split or 'held-out'} tasks" + ("" if self.step is None else f" at step {self.step}")
+        held = ", ".join(evaluation.label for evaluation in every)
+        raise InputError(f"{self.file}: has no evaluation of {wanted}. It has: {held}.")

@@ -1,0 +1,1 @@
+"""A run's episodes in the formats of other tools."""

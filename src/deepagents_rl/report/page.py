@@ -1,0 +1,164 @@
+"""The report: one HTML file that needs no network and runs no script but its own."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from importlib.metadata import distribution
+from importlib.resources import files
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from deepagents_rl.records import Comparison
+from deepagents_rl.report import charts, stats
+from deepagents_rl.report.answer import Answer, Score, find_answer, score_evaluations
+from deepagents_rl.report.diagnoses import Check, diagnose
+from deepagents_rl.report.evaluations import at_step, best_pair
+from deepagents_rl.report.run import Run, load_run
+from deepagents_rl.report.transcripts import MAX_BYTES, Block, Transcripts
+from deepagents_rl.textfiles import write_atomically
+from deepagents_rl.tracking.events import Notice, Pushed, Started
+from deepagents_rl.tracking.layout import RunLayout
+
+_SCRIPTS = ("dom.js", "charts.js", "grid.js", "browser.js", "episode.js", "main.js")
+_COLUMNS = (
+    *("instance_id", "env", "split", "step", "group", "sample", "stop", "reward", "resolved"),
+    *("turns", "tokens", "cut_off", "malformed", "tampered"),
+)
+
+
+@dataclass(frozen=True)
+class RunView:
+    """What the template shows of one run."""
+
+    name: str
+    run: Run
+    scores: list[Score]
+    answer: Answer
+    findings: list[tuple[Check, str]]
+    seconds: dict[str, float]
+    blocks: list[Block]
+
+    @property
+    def started(self) -> Started | None:
+        return next(reversed(self.run.of_kind(Started)), None)
+
+    @property
+    def notices(self) -> list[tuple[int, str]]:
+        notices = [(event.step, event.message) for event in self.run.of_kind(Notice)]
+        notices += [(push.step, f"Not pushed: {push.error}") for push in self.run.of_kind(Pushed) if push.error]
+        return sorted(notices, key=lambda notice: notice[0])
+
+    @property
+    def without_text(self) -> int:
+        return len(self.run.rows) - sum(block.count for block in self.blocks)
+
+
+def write_page(folders: Sequence[Path], out: Path | None = None) -> Path:
+    """Write the report of one run, or of several overlaid, by default into the first one's folder."""
+    page = render(folders)
+    out = out or RunLayout(folders[0]).report
+    write_atomically(out, page)
+    return out
+
+
+def render(folders: Sequence[Path], live_version: str | None = None) -> str:
+    """With `live_version`, the page asks its server whether there is a newer one."""
+    views = [
+        _view(folder, name, MAX_BYTES // len(folders)) for folder, name in zip(folders, _names(folders), strict=True)
+    ]
+    held_out = charts.held_out_charts([view.scores for view in views])
+    training = charts.training_charts([view.run for view in views])
+    data = {
+        "live": live_version,
+        "charts": [asdict(chart) for chart in (*held_out, *training)],
+        "runs": [
+            {"name": view.name, "columns": {name: [getattr(row, name) for row in view.run.rows] for name in _COLUMNS}}
+            for view in views
+        ],
+    }
+    assets = files("deepagents_rl.report") / "assets"
+    scripts = [_plotly(), "\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS)]
+    page = _template().render(
+        views=views,
+        held_out=held_out,
+        training=training,
+        rivals=list(_rivals(views)),
+        live=live_version is not None,
+        written=datetime.now(UTC).timestamp(),
+        policy=_content_policy(scripts, live=live_version is not None),
+        style=Markup((assets / "report.css").read_text("utf-8")),
+        scripts=map(Markup, scripts),
+        data=Markup(json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")),
+    )
+    return page.encode(errors="replace").decode()  # text may carry undecodable bytes as lone surrogates
+
+
+def _view(folder: Path, name: str, max_bytes: int) -> RunView:
+    transcripts = Transcripts(max_bytes)
+    run = load_run(folder, transcripts.add)
+    scores = score_evaluations(run)
+    return RunView(name, run, scores, find_answer(scores), diagnose(run), charts.time_split(run), transcripts.finish())
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """The shortest endings of the paths that tell the runs apart."""
+    parts = [folder.resolve().parts for folder in folders]
+    depth = next(depth for depth in count(1) if len({path[-depth:] for path in parts}) == len(set(parts)))
+    return ["/".join(path[-depth:]) for path in parts]
+
+
+def _rivals(views: Sequence[RunView]) -> Iterator[tuple[RunView, str, Comparison | None]]:
+    """Each further run's last evaluation against the first run's."""
+    for view in views[1:]:
+        if views[0].run.evaluations and view.run.evaluations:
+            a, b = best_pair(at_step(views[0].run.evaluations), at_step(view.run.evaluations))
+            yield view, b.label, stats.compare(a.rows, b.rows)
+
+
+def _plotly() -> str:
+    """The library as its Python package ships it. Importing that package would only cost time."""
+    return Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js"))).read_text("utf-8")
+
+
+def _content_policy(scripts: Sequence[str], *, live: bool) -> str:
+    digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
+    allowed = " ".join(f"'sha256-{digest}'" for digest in digests)
+    policy = f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; img-src data:; base-uri 'none'"
+    return f"{policy}; form-action 'none'" + ("; connect-src 'self'" if live else "")
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("deepagents_rl.report", "assets"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    filters: dict[str, Any] = {
+        "percent": "{:.1%}".format,
+        "points": lambda share: f"{share * 100:+.1f}".replace("-", "\N{MINUS SIGN}"),
+        "reward": "{:.3f}".format,
+        "gain": lambda reward: f"{reward:+.3f}".replace("-", "\N{MINUS SIGN}"),
+        "thousands": "{:,}".format,
+        "p": stats.format_p,
+        "direction": stats.direction,
+        "duration": _duration,
+        "moment": lambda at: f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M} UTC",
+        "setting": lambda value: json.dumps(value, default=str, ensure_ascii=False),
+    }
+    environment.filters.update(filters)
+    return environment.get_template("report.html.jinja")
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
