@@ -1,0 +1,143 @@
+"""One episode's copy of a repository."""
+
+import threading
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+from deepagents_rl.errors import Fault
+from deepagents_rl.records import Task
+from deepagents_rl.sandbox import diffing
+from deepagents_rl.sandbox.baseline import folders_above
+from deepagents_rl.sandbox.commands import DEFAULT_MAX_OUTPUT, CommandResult, Commands
+from deepagents_rl.sandbox.history import add_history
+from deepagents_rl.sandbox.pool import MAX_NEW_ENTRIES, Slot
+from deepagents_rl.sandbox.trees import FILE, Blob, give, is_blob, make_folder, read_blob, scan, write_blob
+from deepagents_rl.sandbox.view import View, make_view
+from deepagents_rl.tasks import python_env
+from deepagents_rl.tasks.patches import apply_patch, parse_patch
+
+
+class Workspace:
+    """Paths are relative to the repository. Its `.git` appears with the first command."""
+
+    def __init__(self, task: Task, slot: Slot, commands: Commands) -> None:
+        self.task = task
+        self.lock = threading.RLock()
+        """Held while a command runs. Whoever checks a path and then opens it holds it too."""
+        self._slot, self._commands = slot, commands
+        self._has_run = False
+        self._written: set[str] = set()
+
+    @property
+    def root(self) -> Path:
+        """The repository on the host. After a command, anything in it may be a symlink or a FIFO."""
+        return self._slot.repo
+
+    @property
+    def scratch(self) -> Path:
+        """A private folder outside the diff, which commands know as $TMPDIR."""
+        return self._slot.scratch
+
+    @property
+    def can_execute(self) -> bool:
+        return self._commands.tier is not None
+
+    def inside(self, path: Path) -> str:
+        """The name by which commands know a path under `root` or `scratch`."""
+        return self._commands.inside(self._slot, path)
+
+    def original(self, path: str) -> bytes | None:
+        """A file as it was at the start."""
+        blob = self._slot.baseline.blob(path)
+        return blob.data if blob else None
+
+    def files(self) -> list[str]:
+        """The files and symlinks that are there now, sorted, without litter."""
+        with self.lock:
+            return sorted(path for path, found in self._slot.scan().stamps.items() if self._counts(path, found[0]))
+
+    def write(self, path: str, data: bytes) -> None:
+        """Create or replace a file. Whatever stands in its way is replaced too, so no symlink is followed."""
+        if not {"", ".", ".."}.isdisjoint(path.split("/")):
+            raise ValueError(f"{path!r} is not a plain path inside the repository")
+        with self.lock:
+            self._slot.open_doors()
+            for folder in folders_above(path):
+                make_folder(self.root / folder, self._slot.owner)
+            place = self.root / path
+            executable = not place.is_symlink() and place.is_file() and place.stat().st_mode & 0o100
+            write_blob(place, Blob(FILE | 0o111 if executable else FILE, data), self._slot.owner)
+            self._written.add(path)
+
+    def apply(self, patch: str) -> None:
+        """Apply all of a patch or none of it. Raises `PatchError`."""
+        with self.lock:
+            apply_patch(self.root, patch)
+            paths = {file.new_path for file in parse_patch(patch) if file.new_path}
+            self._written |= paths
+            if self._has_run:
+                self._hand_over()
+
+    def diff(self) -> str:
+        """The patch from the start to now, or `OVERSIZE_PATCH`."""
+        with self.lock:
+            listing, baseline = self._slot.scan(), self._slot.baseline
+            touched = self._slot.touched(listing)
+            present = {path for path in touched & listing.stamps.keys() if self._counts(path, listing.stamps[path][0])}
+            if self._has_run:  # build products are no part of a fix
+                by_commands = sorted(path for path in present - self._written if not baseline.has(path))
+                present -= diffing.ignored(baseline.source.root, by_commands)
+            size = sum(listing.stamps[path][1] for path in present)
+            if not listing.complete or size > baseline.source.size + diffing.MAX_CHANGED_BYTES:
+                return diffing.OVERSIZE_PATCH
+            before, after, size = {}, {}, 0
+            for path in sorted(touched):
+                old, new = baseline.blob(path), read_blob(self.root / path, unlock=True) if path in present else None
+                if old != new:
+                    before |= {path: old} if old else {}
+                    after |= {path: new} if new else {}
+                    size += max(len(blob.data) for blob in (old, new) if blob)
+                if size > diffing.MAX_CHANGED_BYTES or max(len(before), len(after)) > diffing.MAX_CHANGED_FILES:
+                    return diffing.OVERSIZE_PATCH
+            return diffing.make_patch(before, after)
+
+    def run(
+        self,
+        command: str,
+        *,
+        timeout_s: float | None = None,
+        env: Mapping[str, str] | None = None,
+        max_output: int = DEFAULT_MAX_OUTPUT,
+    ) -> CommandResult:
+        """Run a bash command at the repository's root, confined, in the task's Python environment.
+
+        Output past `max_output` bytes loses its middle. A limit that the command hits is in the result;
+        only trouble of ours raises `Fault`.
+        """
+        if not self.can_execute:
+            raise Fault("No command can run, as no sandbox works on this machine. Run `darl doctor` to see why.")
+        with self.lock:
+            if not self._has_run:
+                self._hand_over()
+                add_history(self._slot)
+                self._has_run = True
+            return self._commands.run(self._slot, self._view, command, timeout_s, env or {}, max_output)
+
+    @cached_property
+    def _view(self) -> View:
+        return make_view(python_env(self.task), self._commands.protected)
+
+    def _counts(self, path: str, mode: int) -> bool:
+        return is_blob(mode) and (self._slot.baseline.has(path) or not diffing.is_litter(path))
+
+    def _hand_over(self) -> None:
+        """Let commands change what the host has written under `root` and `scratch`."""
+        slot = self._slot
+        if slot.owner is None:
+            return
+        listing = slot.scan()
+        for path in slot.touched(listing) & listing.stamps.keys():
+            give(slot.repo / path, slot.owner)
+        for path in scan(slot.scratch, MAX_NEW_ENTRIES, closed=slot.furniture).stamps.keys() - {"", *slot.furniture}:
+            give(slot.scratch / path, slot.owner)
