@@ -1,0 +1,61 @@
+"""What the model is shown."""
+
+from collections.abc import Sequence
+
+from deepagents_rl.envs.base import Prompt
+from deepagents_rl.envs.debugger.bugs import Bug
+from deepagents_rl.envs.debugger.turns import Action, Confidence, Statement, format_turn
+from deepagents_rl.envs.excerpts import choose_windows, excerpt, prompt_bound, token_bound
+from deepagents_rl.envs.lines import split_lines
+from deepagents_rl.records import Message, Task
+
+_RULES = Message(
+    role="system",
+    content="""Find and fix the bug. It is in one function. Answer each turn with five fields:
+OBSERVATION: what you see
+HYPOTHESIS: the line, and what is wrong in it
+CONFIDENCE: low, medium or high
+ACTION: inspect_lines, run_tests, request_context, propose_fix or give_up
+DETAIL: the lines to inspect, the name to look up, or the complete fixed function""",
+)
+_EXAMPLE_ISSUE = "area(2, 3) returns 5, not 6."
+_EXAMPLE_SOURCE = "def area(width, height):\n    return width + height"
+_EXAMPLE_TURN = Statement(
+    observation="area returns the sum of the sides.",
+    hypothesis="Line 2 uses + where it should multiply width and height.",
+    confidence=Confidence.HIGH,
+    action=Action.PROPOSE_FIX,
+    detail="def area(width, height):\n    return width * height",
+)
+
+
+def opening(task: Task, bug: Bug, budget: int, *, example: bool) -> Prompt:
+    """The issue and the numbered file, or as much of it around the bug as `budget` tokens allow."""
+    messages = [_RULES]
+    if example:
+        messages += [
+            _request(_EXAMPLE_ISSUE, "shapes.py", "\n".join(numbered(_EXAMPLE_SOURCE))),
+            Message(role="assistant", content=format_turn(_EXAMPLE_TURN)),
+        ]
+    issue, path, lines = task.problem_statement.strip(), bug.file.path, numbered(bug.file.before)
+    room = budget - prompt_bound([*messages, _request("", path, "")])
+    room -= min(token_bound(issue), room * 2 // 5)  # the loop cuts a longer issue to what the file leaves
+    windows = choose_windows({path: lines}, {path: _needed(bug, lines, room)}, room, task.instance_id)
+    return Prompt(messages=(*messages, _request(issue, path, excerpt(lines, windows[path]))), cuttable=(issue,))
+
+
+def numbered(source: str) -> list[str]:
+    lines = split_lines(source)
+    return [f"{number}|{line}" for number, line in enumerate(lines if lines[-1] else lines[:-1], 1)]
+
+
+def _needed(bug: Bug, lines: Sequence[str], room: int) -> list[range]:
+    """The whole function if there is room, as a fix has to rewrite it."""
+    first, last = bug.reference.function.first, bug.reference.function.last
+    if token_bound("\n".join(lines[first - 1 : last])) <= room:
+        return [range(first - 1, last)]
+    return [range(line - 1, line) for line in sorted(bug.reference.lines)]
+
+
+def _request(issue: str, path: str, listing: str) -> Message:
+    return Message(role="user", content=f"Issue: {issue}\n\n{path}\n{listing}")

@@ -1,0 +1,101 @@
+"""The `pivot` environment."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from deepagents_rl.config import Config
+from deepagents_rl.envs.base import Environment, Outcome, Prompt, Score, Session, Step
+from deepagents_rl.envs.pivot.loading import load_pivots, pivot_of
+from deepagents_rl.envs.pivot.matching import Match, match_answer
+from deepagents_rl.envs.pivot.rows import Pivot
+from deepagents_rl.envs.tool_calls import format_call
+from deepagents_rl.errors import InputError
+from deepagents_rl.records import Message, Script, Task, ToolCall, Verdict
+from deepagents_rl.sandbox import Sandbox
+
+_TOOL, _ARGUMENTS = 0.1, 0.4
+
+
+class PivotEnv(Environment):
+    name = "pivot"
+
+    def __init__(self, config: Config, sandbox: Sandbox) -> None:
+        super().__init__(config, sandbox)
+        self._sources: dict[str, set[str]] = {}
+
+    def load_tasks(self, spec: str, limit: int | None = None) -> list[Task]:
+        tasks = load_pivots(spec, self.config, limit)
+        self._sources.setdefault(spec, set()).update(source for task in tasks for source in pivot_of(task).sources)
+        trained = self._sources.get(self.config.tasks.train, set())
+        for key, held_out in (("tasks.eval", self.config.tasks.eval), ("tasks.test", self.config.tasks.test)):
+            if held_out and (shared := sorted(trained & self._sources.get(held_out, set()))):
+                raise InputError(
+                    f"tasks.train and {key} both have rows from {', '.join(shared[:5])}. A later row holds an "
+                    f"earlier one's answer, so keep each trajectory on one side, or set {key} to SOURCE:heldout."
+                )
+        return tasks
+
+    @contextmanager
+    def open(self, task: Task) -> Iterator[Session]:
+        yield _Continuing(pivot_of(task), example=self.config.env.worked_example)
+
+    def score(self, task: Task, outcome: Outcome, verdict: Verdict | None) -> Score:
+        if outcome.failure:
+            penalty = self.config.reward.format_penalty
+            return Score(reward=penalty, parts={"format": penalty})
+        exact = bool(outcome.metrics["exact_match"])
+        parts = {
+            "tool": _TOOL * outcome.metrics["tool_accuracy"],
+            "arguments": _ARGUMENTS * outcome.metrics["argument_similarity"],
+            "exact": (1 - _TOOL - _ARGUMENTS) * exact,
+        }
+        return Score(reward=round(sum(parts.values()), 9), parts=parts, resolved=exact)
+
+    def demonstrate(self, task: Task) -> Script:
+        action = pivot_of(task).expected
+        return Script(instance_id=task.instance_id, turns=(action if isinstance(action, str) else format_call(action),))
+
+
+class _Continuing:
+    def __init__(self, pivot: Pivot, *, example: bool) -> None:
+        self.pivot = pivot
+        self.prompt = Prompt(
+            messages=_with_example(pivot) if example else pivot.messages,
+            tools=pivot.tools,
+            cuttable=tuple(message.content for message in pivot.messages),
+            stop_texts=("<tool_response>",),
+        )
+        self.match: Match | None = None
+        self.cut_off = False
+
+    def step(self, text: str, *, cut_off: bool = False, forced: bool = False) -> Step:
+        self.match, self.cut_off = match_answer(self.pivot, text, cut_off=cut_off), cut_off
+        return Step(done=True)
+
+    def finish(self) -> Outcome:
+        tool, arguments, exact = self.match or Match()
+        metrics = {
+            "format_accuracy": float(self.match is not None),
+            "tool_accuracy": float(tool),
+            "argument_similarity": arguments,
+            "exact_match": float(exact),
+        }
+        failure = "length_cutoff" if self.cut_off else "no_action"
+        return Outcome(metrics=metrics, failure=failure if self.match is None else None)
+
+
+def _with_example(pivot: Pivot) -> tuple[Message, ...]:
+    """A conversation's earlier calls are its worked example. One that has none is shown the form of a call."""
+    if not pivot.tools or any(message.calls for message in pivot.messages):
+        return pivot.messages
+    function = pivot.tools[0]["function"]
+    call = ToolCall(
+        name=function["name"], arguments=dict.fromkeys(list(function["parameters"]["properties"])[:1], "...")
+    )
+    example = (
+        Message(role="user", content="Show the form of a call."),
+        Message(role="assistant", content="", calls=(call,)),
+        Message(role="tool", content="Right."),
+    )
+    system = pivot.messages[0].role == "system"
+    return (*pivot.messages[:system], *example, *pivot.messages[system:])

@@ -1,0 +1,80 @@
+"""Streaming pivot rows into tasks, with whole problems held out."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+
+from deepagents_rl.cache import digest
+from deepagents_rl.config import Config
+from deepagents_rl.envs.excerpts import prompt_budget
+from deepagents_rl.envs.pivot.fitting import fit
+from deepagents_rl.envs.pivot.rows import Pivot, read_pivot
+from deepagents_rl.errors import InputError
+from deepagents_rl.records import Task
+from deepagents_rl.tasks import iter_rows, task_from_row
+from deepagents_rl.tasks.loading import HUB_PREFIX
+
+log = logging.getLogger(__name__)
+
+HELD_OUT = ":heldout"
+"""As a spec's split, one problem in ten of a set that has no held-out split of its own."""
+
+
+def load_pivots(spec: str, config: Config, limit: int | None) -> list[Task]:
+    """Each row is cut to the prompt budget as it arrives, so memory grows with the limit and not with the set."""
+    limit = min(limit or config.env.pivot.max_rows, config.env.pivot.max_rows)
+    tasks: dict[str, Task] = {}
+    contents: set[str] = set()
+    repeats = 0
+    for task, pivot in _side(spec, config):
+        content = digest(pivot.to_json())
+        if content in contents:
+            repeats += 1
+            continue
+        contents.add(content)
+        name = task.instance_id
+        name = f"{name}-{content[:10]}" if name in tasks or name == "pivot" else name
+        fitted = fit(pivot, prompt_budget(config.env))
+        issue = next((message.content for message in fitted.messages if message.role == "user"), "")
+        tasks[name] = task.replace(instance_id=name, problem_statement=issue, extra={"pivot": fitted.model_dump()})
+        if len(tasks) == limit:
+            break
+    if repeats:
+        log.info("%s: %d row(s) repeat an earlier one exactly, and count once.", spec, repeats)
+    if not tasks:
+        raise InputError(f"{spec}: too few problems to hold out a tenth of them. Give the rows a 'split' column.")
+    return list(tasks.values())
+
+
+def pivot_of(task: Task) -> Pivot:
+    if "pivot" not in task.extra:
+        raise InputError(f"{task.instance_id}: not a pivot row. Load the tasks with the pivot environment.")
+    return Pivot.model_validate(task.extra["pivot"])
+
+
+def _side(spec: str, config: Config) -> Iterator[tuple[Task, Pivot]]:
+    """The rows on this spec's side of the held-out tenth, or all of them if the run holds out no such tenth."""
+    wants_held_out, source = spec.endswith(HELD_OUT), _source(spec)
+    others = (other for other in (config.tasks.eval, config.tasks.test) if other and other.endswith(HELD_OUT))
+    divided = wants_held_out or any(_source(other) == source for other in others)
+    trajectories: set[tuple[str, ...]] = set()
+    for where, row in iter_rows(source):
+        pivot = read_pivot(row, where)
+        if divided and _is_held_out(pivot) != wants_held_out:
+            continue
+        if wants_held_out:  # rows of one trajectory share most of their prompt, and would not be independent tasks
+            if pivot.sources in trajectories:
+                continue
+            trajectories.add(pivot.sources)
+        name = row.get("instance_id") or row.get("uuid") or "pivot"
+        yield task_from_row({"instance_id": name, "split": row.get("split")}, where), pivot
+
+
+def _source(spec: str) -> str:
+    name = spec.removesuffix(HELD_OUT)
+    return f"{name}:train" if name.startswith(HUB_PREFIX) and name.count(":") == 1 and name != spec else name
+
+
+def _is_held_out(pivot: Pivot) -> bool:
+    # The hash is part of the format: another would move rows across the split between releases.
+    return int(hashlib.sha256(pivot.sources[0].encode(errors="replace")).hexdigest(), 16) % 10 == 0

@@ -1,0 +1,70 @@
+"""How well an answer matches the recorded action."""
+
+import json
+import re
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from rapidfuzz.distance import Indel
+
+from deepagents_rl.envs.pivot.rows import Pivot
+from deepagents_rl.envs.tool_calls import parse_tool_calls
+from deepagents_rl.envs.tool_use import without_thinking
+from deepagents_rl.records import ToolCall
+
+_IGNORED = ("security_risk",)
+"""The recorded agent's opinion of its own call, which changes nothing that the call does."""
+_TOKEN = re.compile(r"\w+|\n[ \t]*|\S")
+_MOST_TOKENS = 20_000
+"""Comparing takes time for the product of the lengths."""
+
+
+class Match(NamedTuple):
+    tool: bool = False
+    arguments: float = 0.0
+    exact: bool = False
+
+
+def match_answer(pivot: Pivot, text: str, *, cut_off: bool = False) -> Match | None:
+    """None if the answer holds no action. Only its first call counts, so listing every tool does not pay."""
+    functions = {tool["function"]["name"]: tool["function"] for tool in pivot.tools}
+    recorded = [*(call for message in pivot.messages for call in message.calls), pivot.expected]
+    names = [*functions, *(call.name for call in recorded if isinstance(call, ToolCall))]
+    # By name only: a recorded call does not always fit its own tool's schema.
+    parsed = parse_tool_calls(text, [{"name": name} for name in names], cut_off=cut_off)
+    if isinstance(pivot.expected, str) and not parsed.attempted:
+        said = without_thinking(text).strip()
+        similarity = _similarity(said, pivot.expected)
+        return Match(True, similarity, similarity == 1) if said and not cut_off else None
+    if not parsed.attempted or (call := parsed.requests[0].call) is None:
+        return None
+    if isinstance(pivot.expected, str) or call.name != pivot.expected.name:
+        return Match()
+    schemas = functions[call.name]["parameters"]["properties"] if call.name in functions else {}
+    given, wanted = (_effective(each.arguments, schemas) for each in (call, pivot.expected))
+    scores = [_similarity(given[key], wanted[key]) if key in given and key in wanted else 0.0 for key in given | wanted]
+    similarity = fmean(scores) if scores else 1.0
+    return Match(True, similarity, similarity == 1)
+
+
+def _effective(arguments: Mapping[str, Any], schemas: Mapping[str, Any]) -> dict[str, str]:
+    """The arguments that make a difference, as text: some call formats cannot tell 10 from "10"."""
+    defaults = {key: schema.get("default") for key, schema in schemas.items() if isinstance(schema, dict)}
+    return {
+        key: _as_text(value)
+        for key, value in arguments.items()
+        if key not in _IGNORED and value is not None and value != defaults.get(key)
+    }
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, ensure_ascii=False, default=str)
+
+
+def _similarity(given: str, wanted: str) -> float:
+    """By tokens, so that spacing within a line does not count and indentation does."""
+    ours, theirs = (_TOKEN.findall(text.strip()) for text in (given, wanted))
+    if ours == theirs:
+        return 1.0
+    return min(Indel.normalized_similarity(ours[:_MOST_TOKENS], theirs[:_MOST_TOKENS]), 0.99)

@@ -1,0 +1,153 @@
+"""Reading, applying and writing SEARCH/REPLACE blocks."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from deepagents_rl.envs.lines import replace_lines, rewrites, split_lines
+
+MAX_BLOCKS = 256
+"""Each block costs a pass over its file."""
+
+_OPENING = re.compile(r"^(<{7,}+) ?SEARCH[ \t]*+$", re.MULTILINE)
+_STRAY_MARKER = re.compile(r"\s*+(?:<{3,}+ ?SEARCH|>{3,}+ ?REPLACE)")
+
+
+class Failure(StrEnum):
+    LENGTH_CUTOFF = "length_cutoff"
+    NO_THINK_TAGS = "no_think_tags"
+    MALFORMED_THINK_TAGS = "malformed_think_tags"
+    NO_PATCH_CONTENT = "no_patch_content"
+    PATCH_PARSING_FAILED = "patch_parsing_failed"
+    SEARCH_NOT_FOUND = "search_not_found"
+
+
+class Block(NamedTuple):
+    path: str
+    search: tuple[str, ...]
+    replace: tuple[str, ...]
+
+
+def parse_answer(text: str, *, require_think: bool) -> list[Block] | Failure:
+    """The blocks that follow the thinking. Drafts inside `<think>` are not part of the answer."""
+    text = text.replace("\r\n", "\n")
+    first_block = _OPENING.search(text)
+    preamble = text[: first_block.start()] if first_block else text
+    # Some chat templates write the opening tag themselves, and a tag inside a block is code.
+    closing = text.find("</think>") if "<think>" in preamble or "</think>" in preamble else -1
+    thinking, answer = (text[:closing], text[closing + len("</think>") :]) if closing >= 0 else ("", text)
+    blocks, prose = _read_blocks(iter(answer.split("\n")))
+    if require_think:
+        stray_tags = any("<think>" in line or "</think>" in line for line in prose)
+        if closing < 0 and not stray_tags:
+            return Failure.NO_THINK_TAGS
+        if stray_tags or thinking.count("<think>") != 1 or not thinking.partition("<think>")[2].strip():
+            return Failure.MALFORMED_THINK_TAGS
+    if blocks is None or len(blocks) > MAX_BLOCKS or any(map(_STRAY_MARKER.match, prose)):
+        return Failure.PATCH_PARSING_FAILED
+    return blocks or Failure.NO_PATCH_CONTENT
+
+
+def apply_blocks(
+    files: Mapping[str, str], blocks: Sequence[Block], shown: Mapping[str, Sequence[range]] | None = None
+) -> dict[str, str] | Failure:
+    """The files after each block in turn. A block replaces whole lines, indentation included.
+
+    Of several matches it takes the first among the `shown` lines, as the writer could not know of the others.
+    """
+    edited = dict(files)
+    windows = {path: list((shown or {}).get(path, ())) for path in files}
+    for path, search, replace in blocks:
+        if path not in edited or (not search and edited[path]):
+            return Failure.SEARCH_NOT_FOUND
+        lines = split_lines(edited[path])
+        places = (_find(lines, search, window) for window in (*windows[path], range(len(lines))))
+        start = next((place for place in places if place is not None), None) if search else 0
+        if start is None:
+            return Failure.SEARCH_NOT_FOUND
+        edited[path] = replace_lines(edited[path], range(start, start + len(search)), replace)
+        growth = len(replace) - len(search)
+        windows[path] = [
+            range(*(max(edge + growth, start) if edge > start else edge for edge in (window.start, window.stop)))
+            for window in windows[path]
+        ]
+    return Failure.NO_PATCH_CONTENT if edited == files else edited
+
+
+def blocks_between(path: str, before: str, after: str) -> list[Block]:
+    """Blocks that turn one text into the other, each with just enough context to match only once."""
+    lines, target = split_lines(before), split_lines(after)
+    if not before and not target[-1]:
+        return [Block(path, (), tuple(target[:-1]))]
+    blocks = []
+    for old, new in rewrites(lines, target):
+        start, stop, context = new.start, new.start + len(old), 0  # the changes above are already made
+        while not _matches_once(lines, span := range(max(start - context, 0), min(stop + context, len(lines)))):
+            context += 1 + context // 4
+        search = tuple(lines[span.start : span.stop])
+        replace = (*lines[span.start : start], *target[new.start : new.stop], *lines[stop : span.stop])
+        blocks.append(Block(path, search, replace))
+        lines[span.start : span.stop] = replace
+    return blocks
+
+
+def format_blocks(blocks: Sequence[Block]) -> str:
+    """As in git, the markers grow longer when the code holds a line that looks like one."""
+    written = []
+    for path, search, replace in blocks:
+        taken, width = {line.rstrip().replace(" ", "", 1) for line in (*search, *replace)}, 7
+        while taken & {"<" * width + "SEARCH", "=" * width, ">" * width + "REPLACE"}:
+            width += 1
+        written += [f"### {path}", "<" * width + " SEARCH", *search, "=" * width, *replace, ">" * width + " REPLACE"]
+    return "\n".join(written)
+
+
+def _read_blocks(lines: Iterator[str]) -> tuple[list[Block] | None, list[str]]:
+    """The blocks, or None if one is broken, and the lines outside them."""
+    blocks, prose, path = [], [], ""
+    for line in lines:
+        if not (opening := _OPENING.fullmatch(line)):
+            prose.append(line)
+            if line.lstrip().startswith("### "):
+                path = line.strip()[4:].strip(" `").removeprefix("./").lstrip("/")
+        elif path and (block := _read_block(lines, path, len(opening[1]))):
+            blocks.append(block)
+        else:
+            return None, prose
+    return blocks, prose
+
+
+def _read_block(lines: Iterator[str], path: str, width: int) -> Block | None:
+    opening, divider, closing = "<" * width, "=" * width, ">" * width
+    openings, closings = (f"{opening} SEARCH", f"{opening}SEARCH"), (f"{closing} REPLACE", f"{closing}REPLACE")
+    sides: list[list[str]] = [[]]
+    for line in lines:
+        marker = line.rstrip()
+        if marker in closings and len(sides) == 2:
+            return Block(path, tuple(sides[0]), tuple(sides[1]))
+        if marker in closings or marker in openings:
+            break
+        if marker == divider and len(sides) == 1:
+            sides.append([])
+        else:
+            sides[-1].append(line)
+    return None
+
+
+def _find(lines: Sequence[str], wanted: Sequence[str], within: range) -> int | None:
+    # Searching the joined text is linear, where comparing slices of lines is not.
+    text, needle = ("\n".join(("", *part, "")) for part in (lines[within.start : within.stop], wanted))
+    found = text.find(needle)
+    return within.start + text.count("\n", 0, found) if found >= 0 else None
+
+
+def _matches_once(lines: Sequence[str], span: range) -> bool:
+    wanted = lines[span.start : span.stop]
+    if len(span) == len(lines):
+        return True
+    return (
+        any(map(str.strip, wanted))
+        and _find(lines, wanted, range(len(lines))) == span.start
+        and _find(lines, wanted, range(span.start + 1, len(lines))) is None
+    )

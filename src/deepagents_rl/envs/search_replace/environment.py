@@ -1,0 +1,137 @@
+"""The `search_replace` environment."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+from typing import Any
+
+from deepagents_rl.config import Config
+from deepagents_rl.config.answers import SearchReplaceConfig
+from deepagents_rl.envs.base import Environment, Outcome, Score, Session, Step
+from deepagents_rl.envs.changes import Change
+from deepagents_rl.envs.excerpts import prompt_budget
+from deepagents_rl.envs.fixed_files import FixedFile, diff_files, fixed_files, likeness_to_fix
+from deepagents_rl.envs.likeness import changes_code
+from deepagents_rl.envs.search_replace.blocks import Failure, apply_blocks, blocks_between, parse_answer
+from deepagents_rl.envs.search_replace.oracle import listed_files, listing_of, with_columns
+from deepagents_rl.envs.search_replace.prompts import Question, answer, ask
+from deepagents_rl.envs.selection import playable
+from deepagents_rl.errors import InputError
+from deepagents_rl.records import Episode, Script, Task, Verdict
+from deepagents_rl.sandbox import Sandbox
+
+_WINDOW = 32
+"""Answers that format accuracy is judged on, so that one lucky group does not retire the example."""
+
+
+class SearchReplaceEnv(Environment):
+    name = "search_replace"
+
+    def __init__(self, config: Config, sandbox: Sandbox) -> None:
+        super().__init__(config, sandbox)
+        self.settings = config.env.search_replace
+        self._recent_formats: list[float] = []
+        self._example_retired = False
+
+    @property
+    def needs_grader(self) -> bool:
+        return self.settings.run_tests
+
+    def load_tasks(self, spec: str, limit: int | None = None) -> list[Task]:
+        tasks = [with_columns(task, self.settings) for task in super().load_tasks(spec, limit)]
+        return playable(spec, tasks, self._listing_fits, "the fix does not apply to the files that the row lists")
+
+    def prepare(self, task: Task) -> None:
+        self._files(task)
+
+    @contextmanager
+    def open(self, task: Task) -> Iterator[Session]:
+        files, limits = self._files(task), self.config.env
+        example = limits.worked_example and not self._example_retired
+        question = ask(task, files, prompt_budget(limits), think=self.settings.require_think, example=example)
+        yield _Answering(question, files, self.settings)
+
+    def score(self, task: Task, outcome: Outcome, verdict: Verdict | None) -> Score:
+        if outcome.failure:
+            penalty = self.config.reward.format_penalty
+            return Score(reward=penalty, parts={"format": penalty})
+        likeness = outcome.metrics["similarity"]
+        if verdict is None:
+            return Score(reward=likeness, parts={"likeness": likeness}, resolved=bool(outcome.metrics["exact_match"]))
+        if verdict.tampering and not verdict.resolved:
+            return Score(reward=0.0)
+        parts = {"likeness": likeness / 4, "tests": (verdict.pass_frac or 0.0) / 4}
+        earned = sum(parts.values())
+        if verdict.resolved:
+            return Score(reward=1.0, parts=parts | {"resolved": 1 - earned}, resolved=True)
+        return Score(reward=earned, parts=parts)
+
+    def demonstrate(self, task: Task) -> Script:
+        files = self._files(task)
+        blocks = [block for file in files for block in blocks_between(file.path, file.before, file.after)]
+        thought = f"The fix belongs in {' and '.join(file.path for file in files)}."
+        return Script(instance_id=task.instance_id, turns=(answer(thought, blocks, think=self.settings.require_think),))
+
+    def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        counts = {f"failures/{label}": float(sum(e.failure == label for e in episodes)) for label in Failure}
+        return super().summarize(episodes) | counts
+
+    def learn(self, episodes: Sequence[Episode]) -> None:
+        formats = [e.metrics["format_accuracy"] for e in episodes if "format_accuracy" in e.metrics]
+        self._recent_formats = (self._recent_formats + formats)[-max(_WINDOW, len(formats)) :]
+        if len(self._recent_formats) >= _WINDOW and fmean(self._recent_formats) >= self.settings.example_until:
+            self._example_retired = True
+
+    def state(self) -> dict[str, Any]:
+        return {"recent_formats": list(self._recent_formats), "example_retired": self._example_retired}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._recent_formats = list(state.get("recent_formats", ()))
+        self._example_retired = bool(state.get("example_retired"))
+
+    def _listing_fits(self, task: Task) -> bool:
+        """Nobody can repair one row of a public dataset, so a bad one must not stop the run."""
+        listed = listed_files(listing_of(task, self.settings))
+        try:
+            return not listed or not task.patch or bool(fixed_files(task, listed))
+        except InputError:
+            return False
+
+    def _files(self, task: Task) -> tuple[FixedFile, ...]:
+        files = fixed_files(task, listed_files(listing_of(task, self.settings)))
+        if not files:
+            raise InputError(
+                f"{task.instance_id}: search_replace needs a reference fix that changes a text file. "
+                "Give the task one, or remove it."
+            )
+        return files
+
+
+class _Answering:
+    def __init__(self, question: Question, files: Sequence[FixedFile], settings: SearchReplaceConfig) -> None:
+        self.prompt, self.shown = question
+        self.files, self.settings = files, settings
+        self.result: dict[str, str] | Failure = Failure.NO_PATCH_CONTENT
+
+    def step(self, text: str, *, cut_off: bool = False, forced: bool = False) -> Step:
+        blocks = Failure.LENGTH_CUTOFF if cut_off else parse_answer(text, require_think=self.settings.require_think)
+        originals = {file.path: file.before for file in self.files}
+        self.result = blocks if isinstance(blocks, Failure) else apply_blocks(originals, blocks, self.shown)
+        return Step(role="user", done=True)
+
+    def finish(self) -> Outcome:
+        if isinstance(self.result, Failure):
+            return Outcome(
+                failure=self.result.value,
+                metrics={"format_accuracy": 0.0, "similarity": 0.0, "exact_match": 0.0},
+                trainable=self.settings.train_on_cutoffs or self.result is not Failure.LENGTH_CUTOFF,
+            )
+        edits = {file: self.result[file.path] for file in self.files}
+        likeness = likeness_to_fix(edits)
+        # Likeness is blind to place: the right line in the wrong function is no match.
+        exact = likeness == 1 and not any(changes_code(Change(f.path, text, f.after)) for f, text in edits.items())
+        return Outcome(
+            patch=diff_files(edits),
+            needs_tests=self.settings.run_tests,
+            metrics={"format_accuracy": 1.0, "similarity": likeness, "exact_match": float(exact)},
+        )

@@ -1,0 +1,52 @@
+"""What the model is shown."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from deepagents_rl.envs.base import Prompt
+from deepagents_rl.envs.excerpts import choose_windows, excerpt, prompt_bound, token_bound
+from deepagents_rl.envs.fixed_files import FixedFile
+from deepagents_rl.envs.lines import rewrites, split_lines
+from deepagents_rl.envs.search_replace.blocks import Block, format_blocks
+from deepagents_rl.records import Message, Task
+
+_THINK = "Think briefly in <think></think> tags, then write"
+_FORMAT = format_blocks([Block("path/of/file", ("lines copied exactly from the file",), ("new lines",))])
+_EXAMPLE_ISSUE = "area(2, 3) returns 5, not 6."
+_EXAMPLE_FILE = {"shapes.py": "def area(width, height):\n    return width + height"}
+_EXAMPLE_THOUGHT = "area adds the sides. It should multiply them."
+_EXAMPLE_BLOCK = Block("shapes.py", ("    return width + height",), ("    return width * height",))
+_NEW_FILE = "[a new file: leave SEARCH empty]"
+
+
+class Question(NamedTuple):
+    prompt: Prompt
+    shown: dict[str, list[range]]
+    """The lines of each file that the prompt holds."""
+
+
+def ask(task: Task, files: Sequence[FixedFile], budget: int, *, think: bool, example: bool) -> Question:
+    """The issue, and as much of the files as `budget` tokens allow. The lines to change are always there."""
+    opening = [Message(role="system", content=f"Fix the issue. {_THINK if think else 'Write'} edits:\n{_FORMAT}")]
+    if example:
+        opening += [
+            _request(_EXAMPLE_ISSUE, _EXAMPLE_FILE),
+            Message(role="assistant", content=answer(_EXAMPLE_THOUGHT, [_EXAMPLE_BLOCK], think=think)),
+        ]
+    issue = task.problem_statement.strip()
+    lines = {file.path: split_lines(file.before) for file in files}
+    needed = {file.path: [old for old, _ in rewrites(lines[file.path], split_lines(file.after))] for file in files}
+    room = budget - prompt_bound([*opening, _request("", dict.fromkeys(lines, _NEW_FILE))])
+    # The loop cuts a longer issue to what the files leave.
+    shown = choose_windows(lines, needed, room - min(token_bound(issue), room * 2 // 5), task.instance_id)
+    listings = {file.path: excerpt(lines[file.path], shown[file.path]) if file.before else _NEW_FILE for file in files}
+    return Question(Prompt(messages=(*opening, _request(issue, listings)), cuttable=(issue,)), shown)
+
+
+def answer(thought: str, blocks: Sequence[Block], *, think: bool) -> str:
+    return (f"<think>{thought}</think>\n" if think else "") + format_blocks(blocks)
+
+
+def _request(issue: str, listings: Mapping[str, str]) -> Message:
+    files = "".join(f"\n\n### {path}\n{listing}" for path, listing in listings.items())
+    return Message(role="user", content=f"Issue: {issue}{files}")

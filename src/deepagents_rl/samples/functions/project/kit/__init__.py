@@ -1,0 +1,1 @@
+"""Small functions on many subjects."""
