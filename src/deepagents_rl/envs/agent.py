@@ -33,7 +33,7 @@ class AgentEnv(RepairEnv):
             yield _Session(self, workspace)
 
     def demonstrate(self, task: Task) -> Script:
-        plan = plan_fix(task, self.reference(task), self.test_runner(task))
+        plan = plan_fix(task, self.reference(task), can_test=self.can_test(task))
         if not self.sandbox.can_execute and any(call.name == "execute" for call in plan.edits):
             raise InputError(f"{task.instance_id}: its fix deletes a file, which needs `execute`. Leave the task out.")
         turns = ["\n".join(map(format_call, calls)) for calls in as_turns(plan, self.config.env.max_turns - 1)]

@@ -3,18 +3,19 @@
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from difflib import SequenceMatcher
 from math import ceil
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from deepagents_rl.envs.changes import Change
+from deepagents_rl.envs.lines import rewrites
 from deepagents_rl.envs.symbols import MODULE
 from deepagents_rl.envs.tool_calls import MAX_CALLS
 from deepagents_rl.envs.tool_use import printable
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Task, ToolCall
 from deepagents_rl.tasks import source_tree
+from deepagents_rl.tasks.diffs import split_lines
 from deepagents_rl.tasks.patches import parse_patch
 
 _LINES_AROUND = 8
@@ -39,7 +40,7 @@ class Replacement(NamedTuple):
     end: int
 
 
-def plan_fix(task: Task, reference: Sequence[Change], test_runner: str | None) -> Plan:
+def plan_fix(task: Task, reference: Sequence[Change], *, can_test: bool) -> Plan:
     files = parse_patch(task.patch)
     moved = any(file.old_path and file.new_path and file.old_path != file.new_path for file in files)
     if not reference or moved or len(files) != len(reference):
@@ -52,14 +53,14 @@ def plan_fix(task: Task, reference: Sequence[Change], test_runner: str | None) -
         elif not change.before:
             edits.append(_call("write_file", file_path=change.path, content=change.after))
         else:
-            steps = replacements(change.before, change.after)
+            steps = replacements(change.before.removeprefix("\ufeff"), change.after.removeprefix("\ufeff"))
             edits += [_call("edit_file", file_path=change.path, old_string=s.old, new_string=s.new) for s in steps]
     if any(text != printable(text) for call in edits for text in call.arguments.values()):
         raise InputError(f"{task.instance_id}: its fix changes text that is not UTF-8. Leave the task out.")
     reads = [read for change in reference for read in reads_of(change)]
     names = sorted(name for change in reference for name in change.functions or () if name != MODULE)
     summary = f"Fixed {', '.join(f'`{name}`' for name in names[:3] or [reference[0].path])}."
-    return Plan(search_for(task, reference), reads, edits, _test(task, reference, test_runner), summary)
+    return Plan(search_for(task, reference), reads, edits, _test(task, reference) if can_test else None, summary)
 
 
 def as_turns(plan: Plan, max_turns: int) -> list[Sequence[ToolCall]]:
@@ -89,7 +90,7 @@ def search_for(task: Task, reference: Sequence[Change]) -> ToolCall:
 
 def replacements(before: str, after: str) -> Iterator[Replacement]:
     """Short replacements that turn one text, which is not empty, into the other."""
-    old, new = (re.findall(r"[^\n]*+\n|[^\n]++", text) for text in (before, after))
+    old, new = split_lines(before), split_lines(after)
     for i1, i2, j1, j2 in _changed_blocks(old, new):
         head, tail = new[:j1], old[i2:]
         current = "".join(head + old[i1:])
@@ -115,11 +116,11 @@ def _occurs_once(part: str, text: str) -> bool:
 
 def _changed_blocks(old: Sequence[str], new: Sequence[str]) -> list[tuple[int, int, int, int]]:
     blocks: list[tuple[int, int, int, int]] = []
-    for kind, i1, i2, j1, j2 in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-        if kind != "equal":
-            if blocks and i1 - blocks[-1][1] <= _LONGEST_GAP:
-                i1, _, j1, _ = blocks.pop()
-            blocks.append((i1, i2, j1, j2))
+    for gone, come in rewrites(old, new):
+        i1, j1 = gone.start, come.start
+        if blocks and i1 - blocks[-1][1] <= _LONGEST_GAP:
+            i1, _, j1, _ = blocks.pop()
+        blocks.append((i1, gone.stop, j1, come.stop))
     return blocks
 
 
@@ -139,15 +140,15 @@ def reads_of(change: Change) -> list[ToolCall]:
     return [_call("read_file", file_path=change.path, offset=start, limit=end - start) for start, end in windows]
 
 
-def _test(task: Task, reference: Sequence[Change], runner: str | None) -> ToolCall | None:
+def _test(task: Task, reference: Sequence[Change]) -> ToolCall | None:
     """A run of the tests that the repository already has for the fixed module."""
-    if runner is None:
+    if "pytest" not in (task.test_cmd or ""):
         return None
     tree, name = source_tree(task), f"test_{PurePosixPath(reference[0].path).stem}.py"
     found = min(
         (path.relative_to(tree).as_posix() for path in tree.rglob("test_*.py") if path.name == name), default=""
     )
-    return _call("execute", command=f"{runner} -q {shlex.quote(found)} | tail -n 3") if found else None
+    return _call("execute", command=f"python -m pytest -q {shlex.quote(found)} | tail -n 3") if found else None
 
 
 def _call(name: str, **arguments: Any) -> ToolCall:

@@ -80,7 +80,7 @@ class _Session:
         self.answer = ""
         form, sample = "path", example.PATH
         if settings.localize.require_functions:
-            form, sample = "path::function", f"{example.PATH}::total"
+            form, sample = "path::function", f"{example.PATH}::{example.FUNCTION}"
         self.request = f"Answer with the files to change, one {form} a line, and no tool call."
         shown = (example.REQUEST, *example.READING, Message(role="assistant", content=sample))
         opening = env.opening(f"Find where the issue must be fixed. {self.request}", shown, self.task, self.tools.files)

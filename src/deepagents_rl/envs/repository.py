@@ -1,6 +1,5 @@
 """What the environments that work in a copy of the task's repository have in common."""
 
-import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
@@ -67,15 +66,12 @@ class RepairEnv(RepositoryEnv):
     def score(self, task: Task, outcome: Outcome, verdict: Verdict | None) -> Score:
         return PRESETS[self.config.reward.preset](outcome, verdict)
 
-    def test_runner(self, task: Task) -> str | None:
-        """How pytest is started, without the arguments: those would point at the hidden tests."""
-        found = re.match(r"(?:\w+=\S+ +)*+(?:python3? -m )?pytest\b", task.test_cmd or "")
-        return found[0] if found and self.sandbox.can_execute else None
+    def can_test(self, task: Task) -> bool:
+        """Whether the task's packages are there beside the model. They are not for a task that needs Docker."""
+        return bool(task.test_cmd) and self.sandbox.can_execute
 
     def note_on_tests(self, task: Task) -> str:
-        if not (task.test_cmd and self.sandbox.can_execute):
-            return "Tests cannot run here, and the project's packages are not installed."
-        return f"Tests: {runner}" if (runner := self.test_runner(task)) else ""
+        return "" if self.can_test(task) else "Tests cannot run here: the project's packages are not installed."
 
     def outcome(self, tools: ToolUse) -> Outcome:
         workspace = tools.workspace

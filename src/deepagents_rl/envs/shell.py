@@ -20,6 +20,7 @@ SYSTEM = (
     "When it is fixed, answer without a block."
 )
 _OPENING = re.compile(r"(`{3,}+)[ \t]*+(\w*+)")
+_PATTERN = example.BUG.replace("*", r"\*")
 _SHELLS = ("bash", "sh", "shell")
 
 
@@ -38,8 +39,8 @@ EXAMPLE = (
     example.REQUEST,
     Message(role="assistant", content=fenced(f"cat {example.PATH}")),
     Message(role="user", content=example.SOURCE),
-    Message(role="assistant", content=fenced(f"sed -i 's/{example.BUG}/{example.FIX}/' {example.PATH}")),
-    Message(role="user", content="(no output)"),
+    Message(role="assistant", content=fenced(f"sed -i 's/{_PATTERN}/{example.FIX}/' {example.PATH}")),
+    Message(role="user", content="[no output]"),
     Message(role="assistant", content="Fixed."),
 )
 
@@ -58,7 +59,7 @@ class ShellEnv(RepairEnv):
             yield _Session(self, workspace)
 
     def demonstrate(self, task: Task) -> Script:
-        plan = plan_fix(task, self.reference(task), self.test_runner(task))
+        plan = plan_fix(task, self.reference(task), can_test=self.can_test(task))
         turns = [fenced("\n".join(map(_command, calls))) for calls in as_turns(plan, self.config.env.max_turns - 1)]
         return Script(instance_id=task.instance_id, turns=(*turns, plan.summary))
 

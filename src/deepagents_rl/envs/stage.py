@@ -12,6 +12,7 @@ from deepagents_rl.grading import open_grader
 from deepagents_rl.grading.base import Grader, Submission
 from deepagents_rl.records import Task, Verdict
 from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.secrets import Secrets
 from deepagents_rl.tasks import spec_path
 
 
@@ -22,13 +23,14 @@ class Stage(NamedTuple):
 
 
 @contextmanager
-def open_stage(config: Config, spec: str, grader_token: str | None) -> Iterator[Stage]:
-    """The tasks are loaded and not yet prepared. No command of the model's can read their file."""
+def open_stage(config: Config, spec: str, secrets: Secrets) -> Iterator[Stage]:
+    """The tasks are loaded and not yet prepared. No command of the model's can read their file, or the secrets'."""
     path = spec_path(spec)
-    sandbox = Sandbox(config.sandbox, protected=[path] if path else [])
+    sandbox = Sandbox(config.sandbox, protected=[*secrets.files, *([path] if path else [])])
     env = make_env(config, sandbox)
     tasks = env.load_tasks(spec)
-    with open_grader(config.grader, sandbox, grader_token) if env.needs_grader else nullcontext() as grader:
+    token = secrets.get("SWE_GRADER_TOKEN")
+    with open_grader(config.grader, sandbox, token) if env.needs_grader else nullcontext() as grader:
         yield Stage(env, tasks, _Reporting(grader) if grader else None)
 
 

@@ -53,7 +53,7 @@ class ToolUse:
                 self._note_output(call.arguments["command"], result.text)
             elif result.ok and result.path and result.lines:
                 self.lines_read[result.path].update(range(result.lines[0], result.lines[1] + 1))
-        return printable(result.text)
+        return result.text
 
     def metrics(self) -> dict[str, float]:
         attempts = self.calls + self.unreadable

@@ -2,13 +2,11 @@
 
 from deepagents_rl.records import Message, ToolCall
 
-PATH = "shop/cart.py"
-SOURCE = "def total(price, count):\n    return price + count"
-BUG, FIX = "price + count", "price * count"
+PATH, FUNCTION = "app/rent.py", "yearly"
+SOURCE = f"def {FUNCTION}(rent):\n    return rent * 10"
+BUG, FIX = "rent * 10", "rent * 12"
 
-REQUEST = Message(
-    role="user", content=f"Files: README.md shop/\nIssue: `total` in `{PATH}` gives 5 for 2 and 3, not 6."
-)
+REQUEST = Message(role="user", content=f"Files: app/\nIssue: `{FUNCTION}` in {PATH} returns 10 for 1, not 12.")
 
 
 def exchange(name: str, result: str, **arguments: str) -> tuple[Message, Message]:
@@ -16,4 +14,5 @@ def exchange(name: str, result: str, **arguments: str) -> tuple[Message, Message
     return Message(role="assistant", content="", calls=(call,)), Message(role="tool", content=result)
 
 
-READING = exchange("read_file", SOURCE, file_path=PATH)
+_NUMBERED = "\n".join(f"{number}\t{line}" for number, line in enumerate(SOURCE.split("\n"), 1))
+READING = exchange("read_file", _NUMBERED, file_path=PATH)

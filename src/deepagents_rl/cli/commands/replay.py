@@ -41,7 +41,7 @@ def replay(
     from deepagents_rl.errors import DarlError, Fault
 
     config, secrets = read_settings(None, with_flags(overrides, env, grader))
-    with open_stage(config, tasks, secrets.get("SWE_GRADER_TOKEN")) as stage:
+    with open_stage(config, tasks, secrets) as stage:
         if script == "gold":
             scripts = [stage.env.demonstrate(task) for task in stage.tasks]
         else:

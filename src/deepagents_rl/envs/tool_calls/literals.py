@@ -79,6 +79,10 @@ class Reader:
         return positional, named
 
     def _object(self, depth: int) -> dict[str, Any]:
+        if self.peek() == "{":  # some chat templates show their example call with doubled braces
+            inner: dict[str, Any] = self.value(depth + 1)
+            self._skip("}")
+            return inner
         members: dict[str, Any] = {}
         while not self._skip("}"):
             if quote := self.take(_QUOTE):

@@ -1,4 +1,4 @@
-"""Finding the attempts at a call in a turn. The scan only moves forward, so its time is linear in the text."""
+"""Finding the attempts at a call in a turn. The scan goes back once at most, so its time is linear in the text."""
 
 import re
 from collections.abc import Mapping
@@ -57,6 +57,7 @@ class _Scan:
         self.awaited = False
         """That tag has held nothing yet."""
         self.python_end = -1
+        self.may_go_back = not cut_off
 
     def run(self) -> list[Draft | str]:
         while (mark := _LANDMARK.search(self.text, self.reader.position)) and mark.lastgroup != "invented":
@@ -119,9 +120,12 @@ class _Scan:
         try:
             value = self.reader.value()
         except Unreadable:
-            keys = _CALL_KEY.finditer(self.text, start, self.reader.position)
+            tag = self.text.find("<tool_call>", start, self.reader.position)
+            keys = _CALL_KEY.finditer(self.text, start, tag if tag >= 0 else self.reader.position)
             if announced or any(not key[1] or tool_named(key[1], self.tools) for key in keys):
                 raise
+            if tag >= 0 and self.may_go_back:  # a stray quote in prose ran on into a call
+                self.reader.position, self.may_go_back = tag, False
             return
         listed = value.get("tool_calls")
         for item in listed if isinstance(listed, list) else [value]:

@@ -1,0 +1,1 @@
+"""Offering an environment to other trainers by the OpenEnv protocol."""

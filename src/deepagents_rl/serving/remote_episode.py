@@ -1,0 +1,131 @@
+"""A client as the policy of one episode, so that it plays through the same loop as any model."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from queue import Empty, SimpleQueue
+
+from deepagents_rl.agent.budget import estimate_prompt, estimate_tokens
+from deepagents_rl.agent.policy import Conversation, Job, Reply
+from deepagents_rl.agent.scoring import run_episodes
+from deepagents_rl.envs.base import Prompt
+from deepagents_rl.envs.stage import Stage
+from deepagents_rl.errors import DarlError, Fault
+from deepagents_rl.records import Episode, Message, Stop, Task
+from deepagents_rl.serving.protocol import Action, Code, Observation, Refusal, Result, State
+
+logger = logging.getLogger(__name__)
+
+
+class RemoteEpisode:
+    """The loop runs on a thread of its own and waits in `reply`; the server answers through `act`."""
+
+    batch_size = 1
+    context_length = None
+    count = staticmethod(estimate_tokens)
+    measure = staticmethod(estimate_prompt)
+
+    def __init__(self, episode_id: str, task: Task, idle_s: float) -> None:
+        self.id, self.task, self.idle_s = episode_id, task, idle_s
+        self.length = 0
+        self.state = State(episode_id=episode_id, instance_id=task.instance_id)
+        self.opening = self._awaited = _running_future()
+        self.ended = _running_future()
+        """Gives the last result, once the workspace is gone and the episode's place is free."""
+        self._unsent = self._blank()
+        self._actions: SimpleQueue[Action | None] = SimpleQueue()
+        self._abandoned = False
+        self._lock = threading.Lock()
+
+    def act(self, action: Action) -> Future[Result]:
+        with self._lock:
+            if self.state.done or self._abandoned:
+                raise Refusal(Code.SESSION_ERROR, "The episode is over, or was idle for too long. Call reset.")
+            if not self._awaited.done():
+                raise Refusal(Code.SESSION_ERROR, "The episode's last step is still running. Wait for its result.")
+            self._awaited = _running_future()
+            self.state = self.state.replace(step_count=self.state.step_count + 1)
+            self._actions.put(action)
+            return self._awaited
+
+    def abandon(self) -> None:
+        """End the episode at its next turn, ungraded."""
+        self._abandoned = True
+        self._actions.put(None)
+
+    def play(self, stage: Stage, on_end: Callable[[], object]) -> None:
+        result = Result(observation=self._blank().replace(stop=Stop.FAULT), done=True)
+        try:
+            [episode] = run_episodes(stage.env, self, stage.grader, [Job(self.task)])
+            result = self._last_result(episode)
+        except (DarlError, OSError) as error:
+            logger.warning("%s: fault: %s", self.task.instance_id, error)
+        finally:  # even after a bug, the client must not be left waiting
+            on_end()
+            with self._lock:
+                self.state = self.state.replace(done=True)
+                if not self._awaited.done():
+                    self._awaited.set_result(result)
+            self.ended.set_result(result)
+
+    @contextmanager
+    def converse(self, jobs: Sequence[Job]) -> Iterator[Sequence[Conversation]]:
+        try:
+            yield [self]
+        finally:
+            self._actions.put(None)
+
+    def begin(self, prompt: Prompt) -> None:
+        self.length = estimate_prompt(prompt)
+        self._unsent = self._unsent.replace(messages=prompt.messages, tools=prompt.tools, stop_texts=prompt.stop_texts)
+
+    def reply(self, max_tokens: int) -> Reply:
+        with self._lock:
+            self._awaited.set_result(Result(observation=self._unsent.replace(max_tokens=max_tokens)))
+        self._unsent = self._blank()
+        try:
+            action = self._actions.get(timeout=self.idle_s)
+        except Empty:
+            action, self._abandoned = None, True
+        if action is None:
+            raise Fault("The client left.")
+        size = estimate_tokens(action.text)
+        self.length += size
+        return Reply(action.text, size, action.cut_off)
+
+    def force(self, text: str) -> None:
+        self.observe([Message(role="assistant", content=text)])
+
+    def observe(self, messages: Sequence[Message]) -> None:
+        self.length += sum(estimate_tokens(message.content) for message in messages)
+        self._unsent = self._unsent.replace(messages=(*self._unsent.messages, *messages))
+
+    def close(self) -> None:
+        return None
+
+    def _blank(self) -> Observation:
+        return Observation(episode_id=self.id, instance_id=self.task.instance_id, messages=())
+
+    def _last_result(self, episode: Episode) -> Result:
+        """The verdict and a fault's cause stay here, as either can name hidden tests or quote the fix."""
+        if episode.reward is not None:
+            logger.info("%s: reward %.3f, %s", episode.instance_id, episode.reward, episode.stop)
+        elif not self._abandoned:
+            logger.warning("%s: fault: %s", episode.instance_id, episode.error)
+        observation = self._blank().replace(
+            messages=tuple(episode.turns[-1].shown()) if episode.turns else (),
+            stop=episode.stop,
+            resolved=episode.resolved,
+            reward_parts=episode.reward_parts,
+            patch=episode.patch,
+        )
+        return Result(observation=observation, reward=episode.reward, done=True)
+
+
+def _running_future() -> Future[Result]:
+    """A request that is dropped cancels what it awaits, which a running future refuses."""
+    future: Future[Result] = Future()
+    future.set_running_or_notify_cancel()
+    return future

@@ -1,0 +1,62 @@
+"""Getting the tasks ready, and running the server until it is told to stop."""
+
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+import uvicorn
+
+from deepagents_rl.envs.stage import Stage
+from deepagents_rl.errors import DarlError, InputError
+from deepagents_rl.serving.app import create_app
+from deepagents_rl.serving.episodes import Episodes
+from deepagents_rl.serving.protocol import MAX_MESSAGE_BYTES
+
+logger = logging.getLogger(__name__)
+
+
+class Server(uvicorn.Server):
+    def __init__(self, episodes: Episodes, token: str) -> None:
+        super().__init__(
+            uvicorn.Config(
+                create_app(episodes, token),
+                log_level="warning",
+                ws_max_size=MAX_MESSAGE_BYTES,
+                ws_ping_timeout=None,  # a trainer may not answer while it computes; idle episodes end by themselves
+                timeout_graceful_shutdown=10,
+            )
+        )
+        self.episodes = episodes
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, this does not raise the signal again, which would skip the clean-up of workspaces."""
+        self.force_exit, self.should_exit = self.should_exit, True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.episodes.stop()  # first, or open requests would wait for their commands
+        await super().shutdown(sockets)
+
+
+@contextmanager
+def listen(host: str, port: int) -> Iterator[socket.socket]:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --host or --port."
+        ) from error
+    with listener:
+        yield listener
+
+
+def made_ready(stage: Stage) -> Stage:
+    """The stage with the tasks that can be graded, fetched and built, so that no reset waits for a download."""
+    tasks = stage.grader.ready(stage.tasks) if stage.grader else stage.tasks
+    if not tasks:
+        raise DarlError("The grader has none of the tasks ready. Wait for its --prefetch, then start again.")
+    logger.info("Preparing %d of %d tasks.", len(tasks), len(stage.tasks))
+    for task in tasks:
+        stage.env.prepare(task)
+    return stage._replace(tasks=tasks)

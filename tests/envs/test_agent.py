@@ -1,0 +1,200 @@
+import pytest
+
+from deepagents_rl.agent.budget import estimate_prompt
+from deepagents_rl.config import load_config
+from deepagents_rl.envs import make_env, worked_example
+from deepagents_rl.envs.agent import EXAMPLE
+from deepagents_rl.errors import InputError
+from deepagents_rl.records import Stop, Task
+from deepagents_rl.sandbox import TOOL_NAMES, Sandbox, Toolbox
+from deepagents_rl.tasks import load_tasks
+from deepagents_rl.tasks.diffs import make_patch
+from tests.envs.playing import Failing, calc_task, call, environment, play, play_turns, sandbox
+from tests.tasks.factory import BROKEN, write_files
+
+MODULES = ["calc.py", "pkg/one.py", "pkg/two.py", "pkg/three.py"]
+READ = call("read_file", file_path="calc.py")
+
+
+def edit(old, new, path="calc.py"):
+    return call("edit_file", file_path=path, old_string=old, new_string=new)
+
+
+FIX, NEAR_MISS = edit("a - b", "a + b"), edit("a - b", "a * b")
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    return calc_task(tmp_path_factory.mktemp("calc"))
+
+
+def rewards(task, *tries, settings=()):
+    return [episode.reward for episode in play_turns(environment(*settings), task, *tries, grader=Failing())]
+
+
+def test_the_fix_beats_a_near_miss_which_beats_reading_which_beats_junk_and_nothing(task):
+    junk = [call("ls"), call("write_file", file_path="junk.py", content="x = 1\n")]
+    episodes = play_turns(environment(), task, [READ, FIX, "Done."], [READ, NEAR_MISS], [READ], junk, ["No."])
+    fixed, near, read, junk, nothing = (episode.reward for episode in episodes)
+    assert 1.0 == fixed > 0.5 >= near > read > junk == nothing == 0
+    assert [episode.resolved for episode in episodes] == [True, False, False, False, False]
+    for episode in episodes:
+        assert sum(episode.reward_parts.values()) == pytest.approx(episode.reward)
+
+
+def test_doing_nothing_never_beats_trying(task):
+    tries = [
+        ["<tool_call>{</tool_call>"],
+        [call("read_file", file_path="missing.py")] * 9,
+        [edit("a - b", "a +")],
+        [edit("return x", "return 0", "pkg/one.py")],
+        [call("execute", command="rm calc.py")],
+    ]
+    for settings in ((), ("reward.preset=shaped",)):
+        nothing, *others = rewards(task, [], *tries, settings=settings)
+        assert min(others) >= nothing
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        pytest.param([call("ls"), call("glob", pattern="**/*.py"), call("execute", command="true")], id="activity"),
+        pytest.param(["\n".join(call("read_file", file_path=path) for path in MODULES)], id="reading everything"),
+        pytest.param([call("execute", command="cat calc.py pkg/*.py")], id="printing everything"),
+        pytest.param([call("execute", command="echo calc.py")], id="naming the file"),
+        pytest.param([NEAR_MISS[:-30]], id="a cut-off edit"),
+        pytest.param([edit("a - b", "a - b  # a + b")], id="a comment"),
+        pytest.param(
+            [edit("    return a - b", '    """Add.\n\n    return a + b\n    """\n    return a - b')], id="docs"
+        ),
+        pytest.param([edit("    return a - b", "\n  return  (a-b) ")], id="layout"),
+        pytest.param([edit("    return a - b", "    pass\n    return a - b")], id="pass"),
+        pytest.param([NEAR_MISS, edit("a * b", "a - b")], id="edit and revert"),
+        pytest.param([edit("a - b", "a + b)")], id="broken syntax"),
+        pytest.param([call("write_file", file_path="calc.py", content="")], id="emptying the file"),
+    ],
+)
+def test_what_does_not_pay(task, turns):
+    assert rewards(task, turns) == [0]
+
+
+def test_touching_everything_pays_less_than_reading_the_right_file(task):
+    everywhere = [edit("a - b", "None"), *(edit("return x", "return None", path) for path in MODULES[1:])]
+    [episode] = play_turns(environment(), task, everywhere, grader=Failing())
+    assert episode.reward_parts["edit_file"] == episode.reward_parts["edit_function"] == 0
+    assert episode.reward < rewards(task, [READ])[0]
+
+
+def test_precision_counts_and_repeating_does_not(task):
+    other, tests = call("read_file", file_path="pkg/one.py"), call("read_file", file_path="tests/test_old.py")
+    narrow, wrong_lines = (call("read_file", file_path="/testbed/calc.py", offset=n, limit=2) for n in (0, 4))
+    cat = call("execute", command="cat -n ./calc.py")
+    found = rewards(task, [narrow], [READ], [READ] * 5, [tests, READ], [cat], [wrong_lines], [READ, other], [other])
+    assert found[0] > found[1] == found[2] == found[3] == found[4] > found[5] > found[6] > found[7] == 0
+
+
+def test_without_a_reference_only_tests_pay(task):
+    episodes = play_turns(environment(), task.replace(patch=""), [READ, NEAR_MISS], [FIX])
+    assert [episode.reward for episode in episodes] == [0, 1]
+
+
+def test_an_empty_patch_asks_for_no_tests(task):
+    grader = Failing()
+    play_turns(environment(), task, [READ], [NEAR_MISS, edit("a * b", "a - b")], [NEAR_MISS], grader=grader)
+    assert len(grader.patches) == 1
+
+
+def test_a_forced_turn_earns_nothing_and_costs_no_turn(task):
+    env = environment("env.force_first_tool=true", "reward.preset=shaped", "env.max_turns=1")
+    [episode] = play_turns(env, task, ["Done."])
+    assert [turn.forced for turn in episode.turns] == [True, False]
+    assert "calc.py" in episode.turns[0].observation
+    assert (episode.reward, episode.n_tool_calls) == (-0.15, 0)
+
+
+def test_junk_earns_seventy_hundredths_when_shaped(task):
+    junk = [call("ls")] * 5 + [call("write_file", file_path="junk.txt", content="junk")]
+    assert rewards(task, junk, [READ], [edit("absent", "x")], settings=["reward.preset=shaped"]) == [0.70, 0.05, 0.05]
+
+
+def test_a_mistake_is_told_and_the_episode_goes_on(task):
+    bad = ["<tool_call>{}</tool_call>", call("open_editor"), FIX[:-25]]
+    [episode] = play_turns(environment(), task, [*bad, bad[0] + READ, "Done.", FIX])
+    assert [len(turn.calls) for turn in episode.turns] == [0, 0, 0, 1, 0]
+    assert all(turn.observation.startswith("Error:") for turn in episode.turns[:4])
+    assert "def add" in episode.turns[3].shown()[1].content
+    assert (episode.stop, episode.patch) == (Stop.FINISHED, "")
+    assert episode.metrics["valid_call_rate"] == 0.2
+
+
+def test_a_turn_cut_off_by_length_ends_only_that_turn(task):
+    with environment().open(task) as session:
+        rambling = session.step("Let me think about", cut_off=True)
+        halfway = session.step(READ + FIX[:-25], cut_off=True)
+        assert session.finish().patch == ""
+    assert not rambling.done and "cut off" in rambling.observations[0]
+    assert not halfway.done and [c.name for c in halfway.calls] == ["read_file"]
+    assert "cut off" in halfway.observations[1]
+
+
+def test_the_prompt_has_the_top_level_and_the_issue_and_nothing_hidden(task):
+    with environment("env.worked_example=false").open(task) as session:
+        prompt = session.prompt
+    assert prompt.messages[1].content == f"Files: README.md calc.py pkg/ tests/\nIssue: {task.problem_statement}"
+    assert len(prompt.messages) == 2 and prompt.cuttable == (task.problem_statement,)
+    assert [tool["function"]["name"] for tool in prompt.tools] == list(TOOL_NAMES)
+
+
+def test_a_long_issue_and_a_crowded_top_level_fit_the_budget(tmp_path):
+    task = calc_task(tmp_path, problem_statement="word\udcff " * 50_000)
+    write_files(tmp_path / "project", {f"module_{n}.py": "" for n in range(200)})
+    env = environment()
+    [episode] = play_turns(env, task, ["Done."])
+    with env.open(task) as session:
+        assert estimate_prompt(session.prompt.replace(messages=episode.prompt)) <= env.config.env.max_prompt_tokens
+    assert b"characters cut" in episode.prompt[-1].content.encode() and "pkg/" in episode.prompt[-1].content
+
+
+def test_the_worked_example_shows_what_the_tools_really_answer(tmp_path):
+    project = write_files(tmp_path, {worked_example.PATH: worked_example.SOURCE})
+    with sandbox().workspace(Task(instance_id="example", repo=str(project))) as workspace:
+        results = [Toolbox(workspace).call(call).text for message in EXAMPLE for call in message.calls]
+    assert results == [message.content for message in EXAMPLE if message.role == "tool"] != []
+
+
+def test_a_docker_only_task_says_that_tests_cannot_run(task):
+    with environment().open(task.replace(test_cmd=None, image="x", eval_script="true")) as session:
+        assert "Tests cannot run" in session.prompt.messages[-1].content
+
+
+def test_execute_is_withheld_where_no_tier_passes(task):
+    config = load_config(overrides=["sandbox.tier=" + ("bubblewrap" if sandbox().tier == "seatbelt" else "seatbelt")])
+    with make_env(config, Sandbox(config.sandbox)).open(task) as session:
+        assert "execute" not in str(session.prompt.tools)
+        assert "Tests cannot run" in session.prompt.messages[-1].content
+        assert session.step(call("execute", command="true")).calls == ()
+
+
+def test_a_reference_that_does_not_apply_is_refused_before_the_run(task):
+    for patch in (make_patch("calc.py", "other\n", "text\n"), make_patch("../calc.py", BROKEN, "x\n")):
+        with pytest.raises(InputError, match="calc-add: patch does not apply"):
+            environment().prepare(task.replace(patch=patch))
+
+
+def demonstrations_resolve(name, tasks):
+    env = environment(f"env.name={name}")
+    for episode in play(env, tasks, [env.demonstrate(task) for task in tasks]):
+        assert (episode.reward, episode.stop) == (1.0, Stop.FINISHED), episode
+        assert episode.reward_parts["likeness"] == 0.12 and episode.reward_parts["read_file"] == 0.05, episode
+        assert episode.metrics["valid_call_rate"] == 1
+
+
+@pytest.mark.parametrize("name", ["agent", "shell"])
+@pytest.mark.parametrize("limit", [2, pytest.param(None, marks=pytest.mark.slow)])
+def test_demonstrations_resolve_the_sample_tasks(name, limit):
+    demonstrations_resolve(name, load_tasks("sample", limit=limit))
+
+
+@pytest.mark.parametrize("name", ["agent", pytest.param("shell", marks=pytest.mark.slow)])
+def test_demonstrations_resolve_real_issues(name, shared_data):
+    demonstrations_resolve(name, load_tasks(str(shared_data / "swebench-runnable.jsonl")))

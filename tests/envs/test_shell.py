@@ -1,0 +1,80 @@
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deepagents_rl.config import load_config
+from deepagents_rl.envs import make_env, worked_example
+from deepagents_rl.envs.shell import EXAMPLE, code_blocks, fenced
+from deepagents_rl.errors import DarlError
+from deepagents_rl.records import Task
+from deepagents_rl.sandbox import Sandbox
+from tests.envs.playing import Failing, calc_task, environment, play_turns, sandbox
+from tests.tasks.factory import write_files
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    return calc_task(tmp_path_factory.mktemp("calc"))
+
+
+@pytest.fixture(scope="module")
+def env():
+    return environment("env.name=shell")
+
+
+def test_the_reference_beats_a_near_miss_which_beats_junk_and_nothing(env, task):
+    near_miss = [fenced("sed 's/a - b/a * b/' calc.py > new && mv new calc.py")]
+    junk = [fenced("true"), fenced("echo x > junk.txt"), fenced("echo '# fixed' >> calc.py")]
+    tries = env.demonstrate(task).turns, near_miss, [fenced("cat calc.py")], junk, [fenced("true")], ["No."]
+    fixed, near, read, *worthless = (episode.reward for episode in play_turns(env, task, *tries))
+    assert 1.0 == fixed > 0.5 > near > read > 0 and worthless == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Look:\r\n```bash\r\necho hi\r\n```\r\nThen we see.",
+        "1. Run\n   ```sh\n   echo hi\n   ```",
+        "```bash echo hi```",
+        "```bash\necho hi```",
+        "```python\nx = 1\n```\n```shell\necho hi\n```",
+        "<think>\n```bash\nfalse\n```\n</think>```bash\necho hi\n```",
+    ],
+)
+def test_one_block_is_run(env, task, text):
+    with env.open(task) as session:
+        step = session.step(text)
+    assert (step.observations, step.role, step.calls[0].arguments) == (("hi",), "user", {"command": "echo hi"})
+
+
+def test_anything_else_runs_nothing(env, task):
+    with env.open(task) as session:
+        for text in (fenced("a") + "\n" + fenced("b"), "```bash\nrm calc.py", "```\nls\n```", fenced("")):
+            step = session.step(text)
+            assert not step.done and not step.calls and "exactly one block" in step.observations[0]
+        assert "cut off" in session.step("```bash\nrm calc.py", cut_off=True).observations[0]
+        assert len(session.step(fenced("true") + "\n```bash\nrm calc.py", cut_off=True).calls) == 1
+        assert session.step("Fixed:\n```python\nx = 1\n```").done
+        assert session.finish().patch == ""
+
+
+@given(st.text("`ab \n#'", min_size=1).map(str.strip))
+def test_any_command_survives_its_fence(command):
+    assert code_blocks(fenced(command)) == [("bash", command, True)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the example uses GNU sed")
+def test_the_worked_example_really_works(env, tmp_path):
+    task = Task(instance_id="example", repo=str(write_files(tmp_path, {worked_example.PATH: worked_example.SOURCE})))
+    [episode] = play_turns(env, task, [message.content for message in EXAMPLE[1::2]], grader=Failing())
+    assert [turn.observation for turn in episode.turns[:2]] == [message.content for message in EXAMPLE[2::2]]
+    assert worked_example.FIX in episode.patch
+
+
+def test_it_is_refused_where_no_tier_passes(task):
+    tier = "bubblewrap" if sandbox().tier == "seatbelt" else "seatbelt"
+    config = load_config(overrides=["env.name=shell", f"sandbox.tier={tier}"])
+    with pytest.raises(DarlError, match="needs a sandbox"):
+        make_env(config, Sandbox(config.sandbox)).prepare(task)
