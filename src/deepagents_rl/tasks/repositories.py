@@ -64,6 +64,15 @@ def latest_commit(url: str) -> str:
     return listed.stdout.split()[0].decode()
 
 
+def clean_commit(folder: Path) -> str | None:
+    """The commit that a checkout is at, if no tracked file has changed and no Python file is new."""
+    if not (folder / ".git").exists():
+        return None
+    changed = local_git("--no-optional-locks", "status", "--porcelain", "-uno", cwd=folder, check=False)
+    new = local_git("ls-files", "--others", "--exclude-standard", "*.py", cwd=folder, check=False)
+    return None if changed.returncode or changed.stdout or new.stdout else find_commit(folder, "HEAD")
+
+
 def find_commit(repository: Path, revision: str) -> str | None:
     found = local_git(
         "rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}", cwd=repository, check=False

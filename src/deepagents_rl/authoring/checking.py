@@ -1,0 +1,88 @@
+"""Whether a task can teach anything: its tests fail before the fix and pass after it, every time."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+from deepagents_rl.errors import Fault, InputError
+from deepagents_rl.grading.results import Outcome, TestRun, reference_problem
+from deepagents_rl.grading.runner import Runner
+from deepagents_rl.records import Record, Task
+from deepagents_rl.tasks.patches import PatchError
+
+RUNS = 2
+
+ProblemKind = Literal[
+    "cannot_run", "bad_patch", "passes_without_fix", "broken_without_fix", "fails_with_fix", "missing_tests", "flaky"
+]
+
+
+class Problem(Record):
+    kind: ProblemKind
+    message: str
+    tests: tuple[str, ...] = ()
+
+
+class TaskCheck(Record):
+    instance_id: str
+    ok: bool
+    problems: tuple[Problem, ...] = ()
+    seconds: float = 0.0
+
+
+def check_task(runner: Runner, task: Task) -> TaskCheck:
+    """Run the task's tests twice without its fix and, if it has one, twice with it."""
+    started = time.monotonic()
+    try:
+        runner.check(task)
+        before = _runs(runner, task, "")
+        after = _runs(runner, task, task.patch) if task.patch else []
+        problems = tuple(judge(task, before, after))
+    except PatchError as error:
+        problems = (Problem(kind="bad_patch", message=f"the reference fix does not apply: {error}"),)
+    except (Fault, InputError) as error:
+        problems = (Problem(kind="cannot_run", message=str(error)),)
+    seconds = round(time.monotonic() - started, 2)
+    return TaskCheck(instance_id=task.instance_id, ok=not problems, problems=problems, seconds=seconds)
+
+
+def judge(task: Task, before: Sequence[TestRun], after: Sequence[TestRun]) -> Iterator[Problem]:
+    """What is wrong with a task, from its runs without the fix and with it. Each test is blamed once."""
+    unblamed = dict.fromkeys((*task.fail_to_pass, *task.pass_to_pass), True)
+
+    def blame(kind: ProblemKind, what: str, tests: Iterable[str]) -> Iterator[Problem]:
+        if found := tuple(test for test in tests if unblamed.pop(test, False)):
+            names = ", ".join(found[:3]) + (f" and {len(found) - 3} more" if len(found) > 3 else "")
+            yield Problem(kind=kind, message=f"{what}: {names}", tests=found)
+
+    def varies(test: str) -> bool:
+        return any(len({run.outcome(test) is Outcome.PASSED for run in runs}) > 1 for runs in (before, after))
+
+    last = (after or before)[-1]
+    if not last.finished and not (last.timed_out and not after):  # a bug may be a hang
+        why = "time out" if last.timed_out else f"do not finish. The output ends:\n{last.output.strip()[-1000:]}"
+        yield Problem(kind="cannot_run", message=f"{'with the reference fix, ' * bool(after)}the tests {why}")
+        return
+    if not task.fail_to_pass:
+        yield Problem(kind="passes_without_fix", message="FAIL_TO_PASS lists no test")
+
+    yield from blame("flaky", "pass in one run and fail in the next", filter(varies, list(unblamed)))
+    if after or Outcome.ERROR not in last.outcomes.values():
+        missing = [test for test in unblamed if last.outcome(test) is Outcome.MISSING]
+        yield from blame("missing_tests", "listed, but test_cmd runs no such test", missing if last.outcomes else ())
+    passing = [test for test in task.fail_to_pass if before[0].outcome(test) in (Outcome.PASSED, Outcome.XFAIL)]
+    fixed = [test for test in passing if after and before[0].outcome(test) is not last.outcome(test)]
+    yield from blame("passes_without_fix", "pass without any fix", (test for test in passing if test not in fixed))
+    if after:
+        failing = [test for test in unblamed if last.outcome(test) in (Outcome.FAILED, Outcome.ERROR, Outcome.MISSING)]
+        yield from blame("fails_with_fix", "fail with the reference fix", failing)
+        all_there = len(unblamed) == len({*task.fail_to_pass, *task.pass_to_pass})
+        if all_there and (problem := reference_problem(task, last)):
+            yield Problem(kind="fails_with_fix", message=problem)
+    # A test that could not even be collected before the fix is how SWE-bench lists some of its own.
+    broken = [test for test in task.pass_to_pass if before[0].outcome(test) is Outcome.FAILED]
+    yield from blame("broken_without_fix", "are in PASS_TO_PASS, but fail without the fix", broken)
+
+
+def _runs(runner: Runner, task: Task, patch: str) -> list[TestRun]:
+    return [runner.run_tests(task, patch) for _ in range(RUNS)]

@@ -1,0 +1,65 @@
+"""Running a project's tests in the sandbox, to learn which lines each one runs and how each one fails."""
+
+import re
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from deepagents_rl.records import Record, Task
+from deepagents_rl.sandbox import Sandbox
+
+_PLUGIN = Path(__file__).with_name("pytest_probe.py")
+
+
+class ProbedTest(Record):
+    id: str
+    file: str
+    defined_in: str
+    """Another file than `file`, for an inherited test."""
+    line: int
+    """Where its definition starts, counted from 0."""
+    passed: bool
+    error: str
+    """Empty unless it failed."""
+    seconds: float
+
+
+class ProbeReport(Record):
+    tests: tuple[ProbedTest, ...]
+    covered: dict[str, dict[int, tuple[int, ...]]]
+    """File, then line, then the positions in `tests` of those that run it."""
+    uncollected: tuple[str, ...]
+    paths: tuple[str, ...]
+    """The files and folders that the command named."""
+    seconds: float
+
+
+class Probe(NamedTuple):
+    report: ProbeReport | None
+    """None if pytest did not get to the end."""
+    timed_out: bool
+    output: str
+
+
+def probe(sandbox: Sandbox, task: Task, timeout_s: float, *, coverage: bool = False) -> Probe:
+    """Run the task's `test_cmd` on its source, with `setup_patch` applied."""
+    command = re.sub(r"\bPYTHONPATH=", 'PYTHONPATH="$TMPDIR/probe":', task.test_cmd or "")
+    variables = 'PYTHONPATH="$TMPDIR/probe" PYTEST_PLUGINS=darl_probe DARL_PROBE_REPORT="$TMPDIR/probe/report.json"'
+    # pytest takes longer to format tracebacks than to run most tests.
+    options = {"PYTEST_ADDOPTS": "--tb=line --continue-on-collection-errors", "DARL_PROBE_COVERAGE": "1" * coverage}
+    with sandbox.workspace(task) as workspace:
+        folder = workspace.scratch / "probe"
+        folder.mkdir()
+        folder.chmod(0o777)  # the command may run as another user; the folder above is private
+        shutil.copyfile(_PLUGIN, folder / "darl_probe.py")
+        (folder / "darl_probe.py").chmod(0o644)
+        result = workspace.run(f"export {variables}\n{command}", timeout_s=timeout_s, env=options)
+        file = folder / "report.json"
+        written = file.is_file() and file.resolve() == folder.parent.resolve() / "probe" / file.name
+        try:
+            report = ProbeReport.model_validate_json(file.read_bytes()) if written else None
+        except ValidationError:
+            report = None
+    return Probe(report, result.timed_out, result.output)

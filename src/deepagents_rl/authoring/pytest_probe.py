@@ -1,0 +1,91 @@
+"""A pytest plugin that writes down what each test did. It is copied into the sandbox, and never imported here.
+
+It runs on the project's Python, with only pytest and, for DARL_PROBE_COVERAGE, coverage.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+ROOT = os.path.realpath(os.getcwd())
+STARTED = time.monotonic()
+tests: dict[str, dict[str, Any]] = {}
+uncollected: list[str] = []
+tracer = None
+
+if os.environ.get("DARL_PROBE_COVERAGE"):
+    import coverage
+
+    os.environ.pop("COVERAGE_CORE", None)
+    tracer = coverage.Coverage(data_file=None, config_file=False, include=[os.path.join(ROOT, "*")])
+    if hasattr(tracer.config, "core"):
+        tracer.set_option("run:core", "ctrace")  # the default on new Pythons cannot tell tests apart
+
+# A test that starts pytest itself must not load this plugin again.
+os.environ.pop("PYTEST_PLUGINS", None)
+
+
+def pytest_collectreport(report: Any) -> None:
+    if report.failed:
+        uncollected.append(f"{report.nodeid}: {report.longreprtext.strip().splitlines()[-1].lstrip('E ')}")
+
+
+def pytest_collection_finish(session: Any) -> None:
+    if tracer:
+        tracer.start()
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_protocol(item: Any) -> Iterator[None]:
+    if isinstance(item, pytest.Function):  # a doctest lives in the source, where the model could change it
+        rootdir = str(item.config.rootdir)
+        tests[item.nodeid] = {
+            "id": item.nodeid,
+            "file": os.path.relpath(os.path.realpath(os.path.join(rootdir, item.nodeid.split("::")[0])), ROOT),
+            "defined_in": os.path.relpath(os.path.realpath(os.path.join(rootdir, item.location[0])), ROOT),
+            "line": item.location[1] or 0,
+            "passed": True,
+            "error": "",
+            "seconds": 0.0,
+        }
+    if tracer:
+        tracer.switch_context(item.nodeid)
+    yield
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item: Any, call: Any) -> Iterator[None]:
+    report = (yield).get_result()  # type: ignore[attr-defined]
+    test = tests.get(item.nodeid)
+    if test:
+        test["seconds"] += report.duration
+        test["passed"] &= report.passed and not hasattr(report, "wasxfail")
+        if report.failed and not test["error"]:
+            error = call.excinfo.exconly(tryshort=True) if call.excinfo else "the test fails"
+            test["error"] = error.replace(ROOT + os.sep, "").replace(os.environ.get("TMPDIR", "/tmp"), "/tmp")[:2000]
+
+
+def pytest_sessionfinish(session: Any) -> None:
+    covered = {}
+    if tracer:
+        tracer.stop()
+        data, numbers = tracer.get_data(), {name: number for number, name in enumerate(tests)}
+        for file in sorted(data.measured_files()):
+            lines = data.contexts_by_lineno(file).items()
+            found = {line: sorted(numbers[name] for name in names if name in numbers) for line, names in lines}
+            covered[os.path.relpath(os.path.realpath(file), ROOT)] = {line: by for line, by in found.items() if by}
+    report = {
+        "tests": list(tests.values()),
+        "covered": covered,
+        "uncollected": uncollected,
+        "paths": session.config.getoption("file_or_dir") or [],
+        "seconds": time.monotonic() - STARTED,
+    }
+    with open(os.environ["DARL_PROBE_REPORT"], "w") as output:
+        json.dump(report, output)
