@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from deepagents_rl.agent.budget import cut_together, fit_prompt
 from deepagents_rl.agent.policy import Conversation, Job, Policy, Reply, Tokens
 from deepagents_rl.envs.base import Environment, Outcome, Prompt, Session
-from deepagents_rl.errors import Fault
+from deepagents_rl.errors import DarlError
 from deepagents_rl.records import Episode, Record, Stop, Turn
 
 _TURN_RESERVE = 48
@@ -71,8 +71,9 @@ class _Play:
         try:
             with self.env.open(self.job.task) as session:
                 stop = self._converse(session)
+                self.conversation.close()  # before the diff is taken, which the rest of the batch need not wait for
                 outcome = session.finish()
-        except (Fault, OSError) as fault:
+        except (DarlError, OSError) as fault:
             stop, outcome, error = Stop.FAULT, None, str(fault)
         finally:
             tokens = self.conversation.close()
@@ -106,7 +107,9 @@ class _Play:
                 return Stop.MAX_TOKENS
             started = time.monotonic()
             reply = self.conversation.reply(min(self.limits.max_turn_tokens, room))
-            if reply is None or self._act(session, reply, model_seconds=time.monotonic() - started):
+            if reply is None:  # a server may report a full context only when it is asked
+                return Stop.FINISHED if self._room() > 0 else Stop.MAX_TOKENS
+            if self._act(session, reply, model_seconds=time.monotonic() - started):
                 return Stop.FINISHED
         return Stop.MAX_TURNS
 

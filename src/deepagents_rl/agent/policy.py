@@ -52,7 +52,7 @@ class Conversation(Protocol):
     def observe(self, messages: Sequence[Message]) -> None: ...
 
     def close(self) -> Tokens | None:
-        """End the episode, giving its ids if the policy has them. Also called if `begin` never was."""
+        """End the episode, giving its ids if the policy has them. May be called twice, or without `begin`."""
 
 
 class Policy(Protocol):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from deepagents_rl.agent.loop import Attempt, TurnListener, play
 from deepagents_rl.agent.policy import Job, Policy
 from deepagents_rl.envs.base import Environment
+from deepagents_rl.envs.plugins import with_own_reward
 from deepagents_rl.grading.base import Grader, Submission
 from deepagents_rl.records import Episode, Status, Stop, Task, Verdict
 
@@ -43,9 +44,10 @@ def _scored(env: Environment, task: Task, attempt: Attempt, verdict: Verdict | N
     if verdict and verdict.status is Status.FAULT:
         return episode.replace(stop=Stop.FAULT, error=verdict.error)
     result = env.score(task, outcome, verdict)
-    return episode.replace(
+    episode = episode.replace(
         reward=result.reward,
         reward_parts=result.parts,
         resolved=result.resolved,
         metrics=outcome.metrics | result.metrics,
     )
+    return with_own_reward(env.config, task, episode)

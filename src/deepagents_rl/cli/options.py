@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from deepagents_rl.config import Config
     from deepagents_rl.secrets import Secrets
 
+QUICK_START = Path(__file__).parents[1] / "quickstart.toml"
+
 ConfigFile = Annotated[Path | None, typer.Argument(metavar="[CONFIG.toml]", help="A config file.")]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a config key.")]
 TaskSpec = Annotated[str, typer.Option("--tasks", help="PATH, PATH:split or hf:owner/name:split.")]

@@ -1,28 +1,39 @@
 """Settings for the run, the model and the optimiser."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from deepagents_rl.config.section import Section
+
+_Upper = BeforeValidator(lambda value: value.strip().upper() if isinstance(value, str) else value)
+_Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 
 class RunConfig(Section):
     name: str = Field("default", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=64)
     """Names the run's folder and its state on the Hub. On Kaggle, the same name resumes."""
-    mode: Literal["full", "smoke"] = "full"
+    mode: Annotated[Literal["full", "smoke"], _Lower] = "full"
     """`smoke` checks the machinery in a few minutes and writes `smoke_report.json`."""
     time_limit_s: PositiveFloat | None = None
     """Wall-clock seconds that this process has. The run stops early enough for a last checkpoint."""
-    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
+    save_state_every_s: PositiveFloat = 1800
+    """Seconds between saves of the resume state, which need no evaluation."""
+    log_level: Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR"], _Upper] = "INFO"
     """How much the terminal and `run.log` show."""
 
 
 class ModelConfig(Section):
     id: str | None = None
-    """A Hub model, a local folder or an adapter. Unset, the first default model that loads is taken."""
+    """A Hub model, a local folder or an adapter; `owner/name@revision` pins one. Unset: the first default to load."""
     quantize: Literal["auto", "nf4", "none"] = "auto"
-    """`auto` is NF4 on a GPU and none on a CPU, where NF4 is slower."""
+    """`auto` is NF4 on a GPU, and none on a CPU, where NF4 is slower."""
+    dtype: Literal["auto", "float16", "bfloat16", "float32"] = "auto"
+    """The precision of computation; `auto` follows the device's profile. Adapters are always float32."""
+    lora_rank: PositiveInt = 16
+    """The adapter's rank on all seven projections. Its alpha is twice this."""
+    memory_gb: PositiveFloat | None = None
+    """Memory that batch sizes are chosen to fit. Unset: 90% of the GPU, or half of the machine's RAM."""
 
 
 class TasksConfig(Section):
@@ -37,18 +48,71 @@ class TasksConfig(Section):
 class TrainConfig(Section):
     steps: PositiveInt = 200
     """Optimiser steps."""
-    save_every: PositiveInt = 25
-    """Steps between checkpoints. Each is evaluated first."""
+    epochs: PositiveFloat | None = None
+    """Passes over `tasks.train`. If set, it replaces `train.steps`."""
+    save_every: PositiveInt | None = None
+    """Steps between checkpoints, each evaluated first. Unset: as often as keeps evaluation to a tenth of the time."""
     group_size: int = Field(8, ge=2)
     """Episodes on one task that are compared with each other."""
-    seed: NonNegativeInt = 0
+    groups_per_step: PositiveInt = 2
+    """Tasks drawn for each optimiser step."""
+    seed: int = Field(0, ge=0, lt=2**32)
     """Seeds the adapter, the order of tasks and every episode."""
     temperature: PositiveFloat = 0.8
     """Sampling temperature, used on both sides of the loss."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Nucleus sampling. Less than 1 biases the gradient."""
+    learning_rate: PositiveFloat = 2e-5
+    """AdamW's rate, constant after the warm-up."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises from zero."""
+    overlap_grading: bool | None = None
+    """Play the next step while this one is graded, which makes data one step stale. Unset: on with `grader.url`."""
+    devices: PositiveInt | None = None
+    """Processes to start on this machine. Unset: one for each visible GPU, or one."""
 
 
 class EvalConfig(Section):
     limit: PositiveInt | None = 16
     """Use at most this many of `tasks.eval`."""
+    samples: PositiveInt = 1
+    """Tries at each task in `darl eval`. One is greedy; more are sampled at `train.temperature`, for pass@k."""
+
+
+class CurriculumConfig(Section):
+    sampling: Literal["mixed", "uniform"] = "mixed"
+    """`mixed` favours tasks whose recent groups had differing rewards. `uniform` makes shuffled passes over all."""
+    explore: float = Field(0.2, ge=0, le=1)
+    """The share of draws that go through all tasks in turn, whatever their record."""
+    refills: NonNegativeInt = 0
+    """Extra groups that a step may play in place of flat ones."""
+
+
+class StageConfig(Section):
+    env: str | None = None
+    """The stage's environment. Unset: `env.name`."""
+    train: str | None = None
+    """The stage's tasks. Unset: `tasks.train`."""
+    steps: PositiveInt | None = None
+    """Move on after this many steps in the stage."""
+    score: float | None = None
+    """Move on at the first checkpoint where the mean reward on `tasks.eval`, in this environment, reaches this."""
+
+    @model_validator(mode="after")
+    def _ends(self) -> Self:
+        if self.steps is None and self.score is None:
+            raise ValueError("a stage needs `steps` or `score`, or it would never end")
+        return self
+
+
+class SftConfig(Section):
+    examples: NonNegativeInt = 0
+    """Demonstrations to learn from before GRPO. 0 means no warm start in `darl train`, and all in `darl sft`."""
+    episodes: str | None = None
+    """An episodes file or run folder whose successes are the demonstrations. Unset: scripted from the fixes."""
+    epochs: PositiveInt = 1
+    """Passes over the demonstrations."""
+    batch_size: PositiveInt = 8
+    """Demonstrations in one optimiser step."""
+    learning_rate: PositiveFloat = 2e-4
+    """AdamW's peak rate, which falls linearly to zero."""

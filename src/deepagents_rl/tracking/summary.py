@@ -45,3 +45,9 @@ def evaluation(step: int, split: Literal["eval", "test"], episodes: Sequence[Epi
         mean_pass_frac=figures.get("rollout/pass_frac"),
         mean_n_tool_calls=figures.get("rollout/n_tool_calls"),
     )
+
+
+def one_line(event: Evaluated) -> str:
+    reward = "-" if event.mean_reward_total is None else f"{event.mean_reward_total:.3f}"
+    scored = event.episodes - event.n_faults
+    return f"resolved {event.n_resolved}/{scored}, mean reward {reward}, {event.n_faults} faults"

@@ -1,0 +1,108 @@
+"""Running a transformers model on unpadded tokens, with the caller deciding what each token attends to.
+
+The model's own modules do everything else, so any dense decoder that uses transformers' attention interface works.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+_NAME = "deepagents_rl"
+_QUERY_CHUNK = 256
+
+
+class Layer(NamedTuple):
+    index: int
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+class Attend(Protocol):
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Attention for the new tokens. All four tensors are [heads, tokens, head size]."""
+
+
+@contextmanager
+def own_attention(model: Any) -> Iterator[None]:
+    """Inside this, `hidden_states` works and the plain forward pass does not. Keep it open over a backward pass."""
+    AttentionInterface.register(_NAME, _dispatch)
+    usual, model.config._attn_implementation = model.config._attn_implementation, _NAME
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = usual
+
+
+def hidden_states(model: Any, ids: list[int], positions: list[int], attend: Attend) -> Tensor:
+    """The last layer's output, [tokens, hidden size]."""
+    tensors = torch.tensor([[ids], [positions]], device=model.device)
+    output = model.get_decoder()(input_ids=tensors[0], position_ids=tensors[1], use_cache=False, attend=attend)
+    return output.last_hidden_state[0]
+
+
+def logits_of(model: Any, hidden: Tensor) -> Tensor:
+    logits = model.get_output_embeddings()(hidden).float()
+    return soften(logits, getattr(model.config, "final_logit_softcapping", None))
+
+
+def soften(scores: Tensor, cap: float | None) -> Tensor:
+    return scores if cap is None else torch.tanh(scores / cap) * cap
+
+
+def _dispatch(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, scaling: float, **more: Any
+) -> tuple[Tensor, None]:
+    layer = Layer(module.layer_idx, scaling, more.get("sliding_window"), more.get("softcap"))
+    dtype = value.dtype  # under autocast, normalised queries and keys can come back in float32
+    return attend(layer, query[0].to(dtype), key[0].to(dtype), value[0]).transpose(0, 1)[None], None
+
+
+class Causal:
+    """Attention for queries that are the last tokens of their keys, in memory that is linear in their number."""
+
+    def __init__(self) -> None:
+        self._masks: dict[tuple[int, int], Tensor] = {}
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        new, total = query.shape[1], key.shape[1]
+        if layer.softcap is not None or total > (layer.window or total):
+            return _in_chunks(layer, query, key, value)
+        if query.is_cuda:
+            # A T4 has only the memory-efficient kernel. Grouped heads or a mask would fall back to the quadratic one.
+            key, value = (x.repeat_interleave(query.shape[0] // x.shape[0], dim=0) for x in (key, value))
+            options = {"attn_mask": causal_lower_right(new, total)}
+        elif new == total:
+            options = {"is_causal": True, "enable_gqa": True}
+        else:
+            options = {"attn_mask": self._mask(new, total, query), "enable_gqa": True}
+        return scaled_dot_product_attention(query[None], key[None], value[None], scale=layer.scale, **options)[0]
+
+    def _mask(self, new: int, total: int, like: Tensor) -> Tensor:
+        if (new, total) not in self._masks:  # one copy serves every layer
+            self._masks[new, total] = like.new_full((new, total), -torch.inf).triu(total - new + 1)
+        return self._masks[new, total]
+
+
+def _in_chunks(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """For soft caps and sliding windows (Gemma), which the fused kernels lack."""
+
+    def attend(chunk: Tensor, key: Tensor, value: Tensor, first: int) -> Tensor:
+        keys = torch.arange(key.shape[1], device=key.device)
+        age = keys[first : first + chunk.shape[1], None] - keys
+        with torch.autocast(key.device.type, enabled=False):
+            scores = chunk.float().unflatten(0, (key.shape[0], -1)) @ key.float().mT[:, None] * layer.scale
+        hidden = (age < 0) | (age >= (layer.window or key.shape[1]))
+        weights = soften(scores, layer.softcap).masked_fill(hidden, -torch.inf).softmax(-1)
+        return (weights.to(value.dtype) @ value[:, None]).flatten(0, 1)
+
+    firsts = range(key.shape[1] - query.shape[1], key.shape[1], _QUERY_CHUNK)
+    chunks = zip(query.split(_QUERY_CHUNK, dim=1), firsts, strict=True)
+    return torch.cat([checkpoint(attend, chunk, key, value, first, use_reentrant=False) for chunk, first in chunks], 1)

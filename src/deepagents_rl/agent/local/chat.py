@@ -1,0 +1,162 @@
+"""Turning messages into token ids with the model's own chat template."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+
+from deepagents_rl.envs.base import Prompt
+from deepagents_rl.envs.tool_calls import format_call
+from deepagents_rl.errors import InputError
+from deepagents_rl.records import Message, ToolCall
+
+_PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}{{ eos_token }}\n"
+    "{% endfor %}{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+# Unicode noncharacters, which stand in for text while a template is rendered.
+_TURN, _OPEN, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
+_UNENCODABLE = re.compile(f"[\ud800-\udfff{_TURN}{_OPEN}{_CLOSE}]")
+_ESCAPED = re.compile(f"{_OPEN}(\\d+){_CLOSE}")
+
+Tools = Sequence[dict[str, Any]]
+
+
+class ChatFormat:
+    """Safe to share between threads. A control token's text inside a message is encoded as ordinary text."""
+
+    def __init__(self, tokenizer: Any, end_ids: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._template = None if tokenizer.chat_template else _PLAIN_TEMPLATE
+        self._codec, self._literal = (Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()) for _ in range(2))
+        for codec in (self._codec, self._literal):
+            codec.no_truncation()
+            codec.no_padding()
+        self._literal.encode_special_tokens = True
+        self._controls = {t.content: i for i, t in self._codec.get_added_tokens_decoder().items() if t.special}
+        self._control = re.compile("|".join(map(re.escape, sorted(self._controls, key=len, reverse=True))) or "(?!)")
+
+        question = {"role": "user", "content": "?"}
+        self._has_system = self._shows([{"role": "system", "content": "~rule~"}, question], (), "~rule~")
+        call = Message(role="assistant", content="", calls=(ToolCall(name="f", arguments={"a": "~argument~"}),))
+        result = {"role": "tool", "content": "~result~"}
+        tool = {"type": "function", "function": {"name": "f", "description": "~tool~", "parameters": {}}}
+        self.has_tools = self._shows([question, _native(call), result], [tool], "~tool~", "~argument~", "~result~")
+        self.has_tools &= self._shows([question, {"role": "assistant", "content": "!"}, result], (), "~result~")
+
+        closing = self._after_turn([Message(role="user", content="?")])
+        self.end_of_turn = next((i for i in closing if i in self._controls.values()), tokenizer.eos_token_id)
+        if self.end_of_turn is None:
+            raise InputError(f"{tokenizer.name_or_path} has no token that ends a turn. Use an instruct model.")
+        self.end_ids = frozenset({self.end_of_turn, tokenizer.eos_token_id, *end_ids} - {None})
+
+    def encode(self, text: str) -> list[int]:
+        return self._literal.encode(_UNENCODABLE.sub("\ufffd", text), add_special_tokens=False).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._codec.decode(list(ids), skip_special_tokens=False)
+
+    def opening(self, prompt: Prompt) -> list[int]:
+        """The ids up to the start of the model's first turn."""
+        messages = list(prompt.messages)
+        if prompt.tools and not self.has_tools:
+            rules = [messages.pop(0).content] if messages and messages[0].role == "system" else []
+            messages.insert(0, Message(role="system", content="\n\n".join([*rules, _describe(prompt.tools)])))
+        think = any("<think>" in message.content for message in messages if message.role != "tool")
+        try:
+            return self._ids(self._render(self._adapt(messages), prompt.tools if self.has_tools else (), think))
+        except TemplateError as error:
+            raise InputError(
+                f"The chat template of {self._tokenizer.name_or_path} refuses a prompt: {error}"
+            ) from error
+
+    def continuation(self, last_id: int, messages: Sequence[Message]) -> list[int]:
+        """The ids between a turn that ended in `last_id` and the start of the next."""
+        ids = self._after_turn(messages or [Message(role="user", content="")])
+        if last_id == self.end_of_turn and last_id in ids:
+            return ids[ids.index(last_id) + 1 :]
+        return ids
+
+    def _after_turn(self, messages: Sequence[Message]) -> list[int]:
+        # Only the new messages are rendered, so a template that rewrites history cannot touch sampled ids.
+        stub = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _TURN}]
+        return self._ids(self._render([*stub, *self._adapt(messages)], ()).partition(_TURN)[2])
+
+    def _adapt(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        """The messages in the roles that this template knows."""
+        adapted: list[dict[str, Any]] = []
+        for message in messages:
+            role, content = message.role, message.content
+            if not self.has_tools and message.calls:
+                content = "\n".join(filter(None, [content, *map(format_call, message.calls)]))
+            if not self.has_tools and role == "tool":
+                role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+            if not self._has_system and role == "system":
+                role = "user"
+            calls = message.calls if self.has_tools else ()
+            entry = self._escape(_native(Message(role=role, content=content, calls=calls)))
+            if role == "user" and adapted and adapted[-1]["role"] == role:  # some templates insist that roles alternate
+                adapted[-1]["content"] += "\n" + entry["content"]
+            else:
+                adapted.append(entry)
+        return adapted
+
+    def _escape(self, value: Any) -> Any:
+        if isinstance(value, str):
+            text = _UNENCODABLE.sub("\ufffd", value)
+            return self._control.sub(lambda found: f"{_OPEN}{self._controls[found[0]]}{_CLOSE}", text)
+        if isinstance(value, dict):
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
+        return [self._escape(item) for item in value] if isinstance(value, list) else value
+
+    def _render(self, messages: list[dict[str, Any]], tools: Tools, think: bool = False) -> str:
+        """Models that can think or not (Qwen3) do so only if the prompt asks for it, as turns are short."""
+        return self._tokenizer.apply_chat_template(
+            messages,
+            tools=self._escape(list(tools)) or None,
+            chat_template=self._template,
+            add_generation_prompt=True,
+            tokenize=False,
+            enable_thinking=think,
+        )
+
+    def _ids(self, rendered: str) -> list[int]:
+        ids = []
+        for index, piece in enumerate(_ESCAPED.split(rendered)):
+            if index % 2:
+                ids += self.encode(self._codec.id_to_token(int(piece)))
+            else:
+                ids += self._codec.encode(piece, add_special_tokens=False).ids
+        return ids
+
+    def _shows(self, messages: list[dict[str, Any]], tools: Tools, *needles: str) -> bool:
+        try:
+            rendered = self._render(messages, tools)
+        except (TemplateError, TypeError):
+            return False
+        return all(needle in rendered for needle in needles)
+
+
+def _native(message: Message) -> dict[str, Any]:
+    entry: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.calls:
+        entry["tool_calls"] = [{"type": "function", "function": call.model_dump()} for call in message.calls]
+    return entry
+
+
+def _describe(tools: Tools) -> str:
+    """A tool list for templates that have none: signatures cost a third of the tokens of JSON schemas."""
+    lines = ["Tools:"]
+    for tool in tools:
+        function = tool.get("function", tool)
+        schema = function.get("parameters") or {}
+        arguments = (
+            name if name in schema.get("required", ()) else f"{name}={json.dumps(spec.get('default'))}"
+            for name, spec in schema.get("properties", {}).items()
+        )
+        lines.append(f"{function['name']}({', '.join(arguments)}): {function.get('description', '')}")
+    lines.append("Call one like this:\n" + format_call(ToolCall(name="NAME", arguments={"ARGUMENT": "VALUE"})))
+    return "\n".join(lines)

@@ -1,0 +1,86 @@
+"""The device, and the defaults that suit it."""
+
+import os
+import resource
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from deepagents_rl.config import Config, with_values
+from deepagents_rl.errors import DarlError, InputError
+
+
+def _profile(dtype: str, group: int, rank: int, episode: int, prompt: int, turn: int) -> dict[str, Any]:
+    return {
+        "model.dtype": dtype,
+        "train.group_size": group,
+        "model.lora_rank": rank,
+        "env.max_episode_tokens": episode,
+        "env.max_prompt_tokens": prompt,
+        "env.max_observation_tokens": episode // 4,
+        "env.max_turn_tokens": turn,
+    }
+
+
+PROFILES = {
+    "cpu": _profile("float32", group=4, rank=16, episode=2048, prompt=1280, turn=128),
+    "t4": _profile("float16", group=8, rank=16, episode=6144, prompt=2560, turn=384),
+    "v100": _profile("float16", group=8, rank=16, episode=8192, prompt=3072, turn=512),
+    "l4": _profile("bfloat16", group=8, rank=16, episode=8192, prompt=3072, turn=512),
+    "a100": _profile("bfloat16", group=16, rank=32, episode=16384, prompt=4096, turn=1024),
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    name: str
+    profile: str
+    memory: int
+    """Bytes that we may plan to use."""
+
+    def settle(self, config: Config) -> Config:
+        """The config with this device's defaults under the user's choices, and each `auto` decided."""
+        profile = PROFILES[self.profile]
+        config = with_values(config, profile, overwrite=False)
+        decided = {}
+        if config.model.dtype == "auto":
+            decided["model.dtype"] = profile["model.dtype"]
+        if config.model.quantize == "auto":
+            decided["model.quantize"] = "none" if self.profile == "cpu" else "nf4"
+        if config.model.dtype == "bfloat16" and profile["model.dtype"] == "float16":
+            raise InputError(f"model.dtype: {self.name} has no bfloat16. Use auto, float16 or float32.")
+        return with_values(config, decided)
+
+
+def find_hardware() -> Hardware:
+    """This process's GPU, or the CPU."""
+    if not torch.cuda.is_available():
+        return Hardware(torch.device("cpu"), "CPU", "cpu", psutil.virtual_memory().total // 2)
+    index = int(os.environ.get("LOCAL_RANK", "0"))
+    card = torch.cuda.get_device_properties(index)
+    return gpu_hardware(index, card.name, (card.major, card.minor), card.total_memory, torch.cuda.get_arch_list())
+
+
+def gpu_hardware(index: int, name: str, capability: tuple[int, int], memory: int, built_for: list[str]) -> Hardware:
+    built = [int(digits) for arch in built_for if (digits := arch.partition("_")[2].rstrip("af")).isdecimal()]
+    needed = max(70, min(built, default=0))
+    if capability[0] * 10 + capability[1] < needed:
+        raise DarlError(
+            f"{name} is too old: its compute capability is {capability[0]}.{capability[1]}, and training with this "
+            f"build of torch needs {needed / 10}. On Kaggle, choose the accelerator 'GPU T4 x2'."
+        )
+    profile = "a100" if capability >= (8, 0) else "t4" if capability >= (7, 5) else "v100"
+    if profile == "a100" and memory < 36 * 2**30:
+        profile = "l4"
+    return Hardware(torch.device("cuda", index), name, profile, int(memory * 0.9))
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held on the device."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,75 @@
+"""Finding a model's files from its name: a folder, a Hub model, or an adapter on either."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from transformers import AutoConfig
+
+from deepagents_rl.errors import DarlError, InputError
+
+DEFAULT_MODELS = (
+    "Qwen/Qwen2.5-Coder-1.5B-Instruct",
+    "Qwen/Qwen2.5-Coder-0.5B-Instruct",
+    "Qwen/Qwen2.5-1.5B-Instruct",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "google/gemma-2-2b-it",
+)
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+@dataclass(frozen=True)
+class Located:
+    id: str
+    revision: str | None
+    config: Any
+    adapter: Path | None
+
+
+def locate(name: str, token: str | None) -> Located:
+    """Read a model's config, but not its weights. An adapter leads to its base model."""
+    try:
+        adapter = _adapter_folder(name, token)
+        if adapter:
+            settings = json.loads((adapter / ADAPTER_FILES[0]).read_text(encoding="utf-8"))
+            if settings.get("peft_type") != "LORA" or settings.get("use_dora") or settings.get("modules_to_save"):
+                raise InputError(f"{name} is not a plain LoRA adapter. Merge it into its base model and name that.")
+            base, revision = settings["base_model_name_or_path"], settings.get("revision")
+        else:
+            base, revision = _split(name)
+        config = AutoConfig.from_pretrained(base, revision=revision, token=token, trust_remote_code=False)
+    except (OSError, ValueError, KeyError) as error:
+        raise unloadable(name, error) from error
+    return Located(base, getattr(config, "_commit_hash", None) or revision, config, adapter)
+
+
+def unloadable(name: str, error: Exception) -> DarlError:
+    cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return DarlError(
+        f"The model {name} cannot be loaded: {cause} Check model.id and the network; a private or gated model "
+        "needs HF_TOKEN. Models that need remote code are not supported."
+    )
+
+
+def _split(name: str) -> tuple[str, str | None]:
+    if (folder := Path(name).expanduser()).is_dir():
+        return str(folder.resolve()), None
+    if name.startswith(("/", ".", "~")) or name.partition("@")[0].count("/") > 1:
+        raise InputError(f"The model folder {name} does not exist. Check the path.")
+    repo, _, revision = name.partition("@")
+    return repo, revision or None
+
+
+def _adapter_folder(name: str, token: str | None) -> Path | None:
+    source, revision = _split(name)
+    if Path(source).is_dir():  # a run folder stands for its adapter
+        folders = (Path(source), Path(source, "adapter"))
+        return next((folder for folder in folders if (folder / ADAPTER_FILES[0]).is_file()), None)
+    try:
+        files = [hf_hub_download(source, file, revision=revision, token=token) for file in ADAPTER_FILES]
+    except (EntryNotFoundError, LocalEntryNotFoundError):
+        return None
+    return Path(files[-1]).parent

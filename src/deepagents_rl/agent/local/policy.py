@@ -1,0 +1,71 @@
+"""The policy that runs a model in this process."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from deepagents_rl.agent.local.attention import own_attention
+from deepagents_rl.agent.local.engine import Engine
+from deepagents_rl.agent.local.loading import LocalModel
+from deepagents_rl.agent.local.merged import merged_weights
+from deepagents_rl.agent.local.sampling import Sampler
+from deepagents_rl.agent.policy import Conversation, Job
+from deepagents_rl.envs.base import Prompt
+
+
+class LocalPolicy:
+    def __init__(self, local: LocalModel) -> None:
+        self.local = local
+        self.batch_size, self.merge = local.plan.decode_rows, local.plan.merge
+        self.context_length: int | None = getattr(local.model.config, "max_position_embeddings", None)
+        self.seconds: dict[str, float] = defaultdict(float)
+        """Time spent in `prefill`, in `decode` and waiting for `tools`. The caller may clear it."""
+        # On a CPU, tools use the cores that decoding would, so waiting for them costs little.
+        self.patience_s = 0.05 if local.device.type == "cuda" else 2.0
+
+    def count(self, text: str) -> int:
+        return len(self.local.chat.encode(text))
+
+    def measure(self, prompt: Prompt) -> int:
+        return len(self.local.chat.opening(prompt))
+
+    def sampler(self, job: Job) -> Sampler:
+        return Sampler(job, self.local.device)
+
+    def shrink(self) -> bool:
+        """Use less memory from now on, if that is still possible."""
+        if self.batch_size == 1 and not self.merge:
+            return False
+        self.batch_size, self.merge = max(self.batch_size // 2, 1), self.merge and self.batch_size > 4
+        return True
+
+    @contextmanager
+    def converse(self, jobs: Sequence[Job]) -> Iterator[Sequence[Conversation]]:
+        samplers = [self.sampler(job) for job in jobs]
+        engine = Engine(self.local.model, self.local.chat, samplers, self.patience_s, self.seconds)
+        with ThreadPoolExecutor(1, "decode") as thread:
+            serving = thread.submit(self._serve, engine)
+            serving.add_done_callback(lambda done: engine.stop(done.exception()))
+            try:
+                yield engine.rows
+            finally:
+                engine.stop()
+
+    def _serve(self, engine: Engine) -> None:
+        with self.decoding():
+            engine.serve()
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """The model as the engine runs it."""
+        model = self.local.model
+        with ExitStack() as stack:
+            if model.device.type == "cuda":  # each thread starts on the first GPU
+                stack.enter_context(torch.cuda.device(model.device))
+            if self.merge:
+                stack.enter_context(merged_weights(model))
+            with own_attention(model), torch.inference_mode():
+                yield

@@ -1,0 +1,53 @@
+"""Choosing the tasks that are played, and the jobs that play them."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from deepagents_rl.config import Config
+from deepagents_rl.envs.base import Environment
+from deepagents_rl.errors import DarlError
+from deepagents_rl.grading.base import Grader
+from deepagents_rl.records import Task
+from deepagents_rl.secrets import Secrets
+from deepagents_rl.tasks import spec_path
+
+log = logging.getLogger(__name__)
+
+
+def seed_of(*parts: object) -> int:
+    """A seed that depends on nothing but its parts."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
+
+
+def protected_files(config: Config, secrets: Secrets) -> list[Path]:
+    """What the model's commands must not read: every task file, and the secrets."""
+    specs = [config.tasks.train, config.tasks.eval, config.tasks.test, *(stage.train for stage in config.stages)]
+    return [*filter(None, (spec_path(spec) for spec in specs if spec)), *secrets.files]
+
+
+def gradable(env: Environment, grader: Grader | None, tasks: Sequence[Task], name: str) -> list[Task]:
+    """Those of the tasks that can be scored now."""
+    ready = grader.ready(tasks) if grader and env.needs_grader else list(tasks)
+    if not ready:
+        raise DarlError(f"None of the {len(tasks)} tasks in {name} is ready at the grader. Run it with --prefetch.")
+    if len(ready) < len(tasks):
+        log.info("%s: %d of %d tasks are ready at the grader", name, len(ready), len(tasks))
+    return ready
+
+
+def subset(tasks: Sequence[Task], limit: int | None) -> list[Task]:
+    """A fixed, spread-out choice in the file's order. The first rows of a dataset are often all from one repository."""
+    chosen = set(sorted((task.instance_id for task in tasks), key=seed_of)[:limit])
+    return [task for task in tasks if task.instance_id in chosen]
+
+
+def prepare(env: Environment, tasks: Sequence[Task]) -> None:
+    """Fetch sources and build test environments, so that a broken task fails now and not in the run."""
+    pool = ThreadPoolExecutor(4, "prepare")
+    try:
+        list(pool.map(env.prepare, tasks))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,51 @@
+"""`darl eval`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from deepagents_rl.cli.options import QUICK_START, ConfigFile, Overrides, read_settings
+from deepagents_rl.errors import InputError, require_extra
+
+
+def evaluate(
+    out: Annotated[Path, typer.Option(help="The folder for episodes.jsonl. An unfinished evaluation there goes on.")],
+    config_file: ConfigFile = None,
+    overrides: Overrides = None,
+    adapter: Annotated[str | None, typer.Option(help="An adapter: a folder, or owner/name@revision.")] = None,
+    base_url: Annotated[
+        str | None, typer.Option(help="An OpenAI-compatible server that has model.id; its key is OPENAI_API_KEY.")
+    ] = None,
+    test: Annotated[bool, typer.Option("--test", help="Play tasks.test, not tasks.eval.")] = False,
+) -> None:
+    """Play held-out tasks with a base model, an adapter or an API model."""
+    config, secrets = read_settings(config_file or QUICK_START, overrides)
+    if adapter and base_url:
+        raise InputError("Give --adapter or --base-url, not both.")
+
+    from deepagents_rl.agent.evaluating import evaluate_into
+    from deepagents_rl.agent.policy import Policy
+
+    if not base_url:
+        require_extra("train", "torch", "transformers", "peft")
+        from deepagents_rl.agent.local import find_hardware
+
+        config = find_hardware().settle(config)  # the limits that training has here
+
+    def open_policy() -> Policy:
+        if base_url:
+            from deepagents_rl.agent.api import ApiPolicy
+
+            return ApiPolicy(base_url, config.model.id or "", secrets.get("OPENAI_API_KEY"))
+        from deepagents_rl.agent.local import open_local_policy
+
+        return open_local_policy(config, adapter, secrets.get("HF_TOKEN"))
+
+    subject = f"{config.model.id} at {base_url}" if base_url else adapter or config.model.id or "the default model"
+    for line in evaluate_into(out, config, secrets, subject, open_policy, "test" if test else "eval"):
+        typer.echo(line)
+
+
+def register(app: typer.Typer) -> None:
+    app.command("eval")(evaluate)

@@ -1,0 +1,183 @@
+"""Smoke mode: one real step, then the checks that would otherwise fail hours into a run."""
+
+import json
+import logging
+import math
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import load_peft_weights
+
+from deepagents_rl.agent.local.attention import hidden_states
+from deepagents_rl.agent.local.engine import PREFILL_CHUNK
+from deepagents_rl.agent.local.hardware import peak_memory
+from deepagents_rl.agent.local.kv_cache import KVCache
+from deepagents_rl.agent.local.memory import GB
+from deepagents_rl.agent.policy import Job, Tokens
+from deepagents_rl.config import Config, with_values
+from deepagents_rl.errors import DarlError
+from deepagents_rl.grading.base import Submission
+from deepagents_rl.report.reading import read_episodes
+from deepagents_rl.textfiles import write_atomically
+from deepagents_rl.tracking.events import SmokeTested
+from deepagents_rl.train import checkpoints
+from deepagents_rl.train.crew import Worker
+from deepagents_rl.train.groups import Sample
+from deepagents_rl.train.packing import Example
+from deepagents_rl.train.run import Run
+from deepagents_rl.train.schedule import EVALUATION_SHARE
+
+log = logging.getLogger(__name__)
+
+_KERNEL_SECONDS = 12 * 3600
+_LARGEST_GAP = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.15}
+"""The mean difference in log-probability that rounding alone can explain."""
+
+Check = tuple[bool, str]
+
+
+def smoke_config(config: Config) -> Config:
+    """The user's run, one step long and under a name of its own."""
+    values = {
+        "run.name": f"{config.run.name[:40]}-smoke-{time.strftime('%Y%m%d-%H%M%S')}",
+        "train.steps": 1,
+        "train.epochs": None,
+        "eval.limit": 2,
+        "tasks.test": None,
+        "sft.examples": 0,
+        "curriculum.refills": 0,
+    }
+    return with_values(config, values)
+
+
+def smoke_test(run: Run) -> None:
+    """Write `smoke_report.json`. Raises if the machinery failed; a model that earns nothing only clears `soft_ok`."""
+    checks: dict[str, Callable[[Run], Check]] = {
+        "rollouts": _rollouts,
+        "reference_fix": _reference_fix,
+        "cached_logprobs": _cached_logprobs,
+        "reload": _reload,
+        "longest_episode": _longest_episode,
+    }
+    results: dict[str, Any] = {}
+    for name, check in checks.items():
+        try:
+            ok, detail = check(run)
+        except (DarlError, OSError, RuntimeError) as error:
+            ok, detail = False, str(error)
+        log.log(logging.INFO if ok else logging.ERROR, "smoke %s: %s", name, detail)
+        results[name] = {"ok": ok, "detail": detail}
+        if name == "rollouts" and not run.state.step:
+            break
+
+    played = [e for e in read_episodes(run.layout.episodes) if e.split == "train"] if run.state.step else []
+    calls = any(episode.n_tool_calls or not (episode.tools or episode.failure) for episode in played)
+    outcomes = {(episode.group, episode.reward) for episode in played if episode.reward is not None}
+    varied = len(outcomes) > len({group for group, _ in outcomes})
+    seconds = sum(run.state.step_seconds) or math.inf
+    report = {
+        "hard_ok": all(result["ok"] for result in results.values()),
+        "soft_ok": calls and varied,
+        "calls_tools": calls,
+        "rewards_vary": varied,
+        "episodes_per_hour": round(len(played) * 3600 / seconds, 1),
+        "steps_in_12_hours": int(_KERNEL_SECONDS * (1 - EVALUATION_SHARE) / seconds),
+        "peak_memory_gb": round(peak_memory(run.crew.worker.local.device) / GB, 2),
+        "estimated_memory_gb": round(run.crew.worker.local.plan.peak_bytes / GB, 2),
+        "checks": results,
+    }
+    write_atomically(run.layout.smoke_report, run.journal.folder.secrets.redact(json.dumps(report, indent=1)) + "\n")
+    run.journal.emit(SmokeTested(step=run.state.step, report=report))
+    log.info("hard_ok %s, soft_ok %s: see %s", report["hard_ok"], report["soft_ok"], run.layout.smoke_report)
+    if failed := [f"{name}: {result['detail']}" for name, result in results.items() if not result["ok"]]:
+        raise DarlError("The smoke run failed. " + " ".join(failed))
+
+
+def _rollouts(run: Run) -> Check:
+    run.train([])
+    episodes = list(read_episodes(run.layout.episodes))
+    errors = [episode.error for episode in episodes if episode.reward is None]
+    ok = run.state.final and not errors and not run.state.skipped_steps
+    return ok, f"{len(episodes)} episodes, {len(errors)} faults{f' ({errors[0]})' if errors else ''}."
+
+
+def _reference_fix(run: Run) -> Check:
+    stages = [stage for stage in run.course.stages if stage.env.needs_grader]
+    tasks = [task for stage in stages for task in [t for t in stage.tasks.values() if t.patch][:1]]
+    if not tasks or run.stepper.grader is None:
+        return True, "Skipped: this run grades no task that has a reference fix."
+    verdicts = run.stepper.grader.grade([Submission(task, task.patch) for task in tasks])
+    details = (f"{v.instance_id} is {v.status}. {v.error or v.detail}".strip() for v in verdicts)
+    return all(verdict.resolved for verdict in verdicts), " ".join(details)
+
+
+def _cached_logprobs(run: Run) -> Check:
+    stage, local, temperature = run.course.stages[-1], run.crew.worker.local, run.config.train.temperature
+    jobs = [Job(next(iter(stage.tasks.values())), seed, temperature, sample=seed) for seed in range(2)]
+    gaps = []
+    for attempt in run.crew.do(Worker.play, stage.env.config.env.name, stage.env.state(), jobs):
+        if attempt.tokens:
+            example = Example.of(attempt.tokens)
+            ids, places = (torch.tensor(part, device=local.device) for part in (example.ids, example.trained[:256]))
+            with torch.no_grad(), local.autocast():
+                # The plain pass may be quadratic in memory, so it stops at the last position that is compared.
+                output = local.model(input_ids=ids[None, : places[-1]], logits_to_keep=places - 1, use_cache=False)
+            plain = (output.logits[0].float() / temperature).log_softmax(-1).gather(1, ids[places, None])[:, 0]
+            cached = [attempt.tokens.logprobs[place - len(attempt.tokens.prompt_ids)] for place in places.tolist()]
+            gaps += (plain.cpu() - torch.tensor(cached)).abs().tolist()
+    gap = sum(gaps) / len(gaps) if gaps else math.nan
+    return gap <= _LARGEST_GAP[
+        local.model.dtype
+    ], f"They differ from a plain pass by {gap:.5f} over {len(gaps)} tokens."
+
+
+def _reload(run: Run) -> Check:
+    step, hub = run.state.step, run.journal.hub
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch) if hub else run.layout.adapter
+        if hub:
+            hub.load_revision(hub.revision(step, final=True), folder)
+        loaded = load_peft_weights(str(folder), device="cpu")
+    saved, _ = checkpoints.read_weights(run.layout.checkpoint(step))
+    same = loaded.keys() == saved.keys() and all(torch.equal(loaded[name], saved[name]) for name in saved)
+    source = "from the Hub" if hub else "from disk (hub.repo_id is unset, so nothing was pushed)"
+    return same, f"The adapter read back {source} is {'the same as' if same else 'not'} the one that was saved."
+
+
+def _longest_episode(run: Run) -> Check:
+    """The real step may have been flat, and its episodes short. Made-up ones fill the budget; nothing is saved."""
+    config, worker = run.config, run.crew.worker
+    length = min(config.env.max_episode_tokens, worker.policy.context_length or 2**31)
+    prompt = min(config.env.max_prompt_tokens, length // 2)
+    chance, words = random.Random(0), worker.local.chat.encode(json.dumps(config.model_dump(mode="json")))
+    opening = tuple(chance.choices(words, k=prompt))
+    mask = tuple(int(place % 4 == 0) for place in reversed(range(length - prompt)))
+    group = [Sample(None, None)] * config.train.group_size
+    for reward in (0, 1):
+        ids = tuple(chance.choices(words, k=len(mask)))
+        group[reward] = Sample(
+            Tokens(prompt_ids=opening, completion_ids=ids, mask=mask, logprobs=(0.0,) * len(ids)), reward
+        )
+    update = run.crew.do(Worker.differentiate, [group], 1, stale=False)
+    if update.loss is None:
+        return False, f"The gradient at {length} tokens is not finite."
+    run.crew.do(Worker.apply)
+    with worker.policy.decoding():
+        _fill_cache(worker.local.model, worker.policy.batch_size, chance.choices(words, k=length))
+    finite = all(weight.isfinite().all() for weight in worker.local.trainable().values())
+    norm, peak = update.metrics["train/grad_norm"], peak_memory(worker.local.device) / GB
+    return finite and norm > 0, f"An optimiser step at {length} tokens: gradient norm {norm:.3g}, peak {peak:.1f} GB."
+
+
+def _fill_cache(model: Any, rows: int, ids: list[int]) -> None:
+    cache = KVCache(model, rows, 0)
+    cache.reserve(rows, len(ids))
+    start = max(len(ids) - 1 - PREFILL_CHUNK, 0)
+    hidden_states(model, ids[start:-1], list(range(start, len(ids) - 1)), cache.prefill(0, start))
+    places = [len(ids) - 1] * rows
+    hidden_states(model, ids[-1:] * rows, places, cache.decode(list(range(rows)), places))

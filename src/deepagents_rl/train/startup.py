@@ -1,0 +1,136 @@
+"""Starting or resuming a run. Everything that can be checked is checked before the model loads."""
+
+import json
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from deepagents_rl.agent.local.hardware import find_hardware
+from deepagents_rl.agent.local.loading import ResolvedModel
+from deepagents_rl.agent.local.memory import describe
+from deepagents_rl.agent.task_sets import protected_files
+from deepagents_rl.config import Config, dump_config, with_values
+from deepagents_rl.errors import InputError
+from deepagents_rl.grading import open_grader
+from deepagents_rl.report.stats import detectable_gain
+from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.secrets import Secrets, needed_secrets
+from deepagents_rl.textfiles import read_text, write_atomically
+from deepagents_rl.tracking.hub import HubStore
+from deepagents_rl.tracking.layout import RunLayout
+from deepagents_rl.tracking.remote import open_trackers
+from deepagents_rl.tracking.run_folder import RunFolder, check_free, locked
+from deepagents_rl.train import checkpoints
+from deepagents_rl.train.course import load_course, make_envs
+from deepagents_rl.train.crew import Worker, lead
+from deepagents_rl.train.journal import Journal
+from deepagents_rl.train.ranks import launched
+from deepagents_rl.train.run import Run
+from deepagents_rl.train.smoke import smoke_config, smoke_test
+from deepagents_rl.train.state import RunState
+from deepagents_rl.train.warm_start import scripts_for
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config, secrets: Secrets, out: Path | None = None, *, resume: bool = False) -> Path:
+    """Run GRPO, and give the run folder. With `resume`, go on from the folder's or the Hub's state if there is one."""
+    secrets.require(needed_secrets(config, secrets))
+    hardware = find_hardware()
+    config = hardware.settle(config)
+    smoke = config.run.mode == "smoke"
+    if smoke:
+        config, resume = smoke_config(config), False
+    layout = RunLayout(out or Path("runs", config.run.name))
+    token = secrets.get("HF_TOKEN")
+    check_free(layout, resume=resume)
+
+    with ExitStack() as stack:
+        stack.enter_context(locked(layout.root))
+        hub = None
+        if config.hub.repo_id:
+            hub = HubStore(config.hub.repo_id, token, config.run.name, layout, secrets, smoke=smoke)
+            if resume and hub.restore():
+                log.info("Fetched the state of %s from %s", config.run.name, config.hub.repo_id)
+        folder = RunFolder(layout, config.run.name, secrets)
+        stack.enter_context(folder.logging())
+        saved = layout.latest_state()
+        state = checkpoints.read_state(saved) if saved else None
+        if state:
+            _check_same_run(state, config)
+        if hub:
+            hub.connect()
+
+        protected = protected_files(config, secrets)
+        sandbox = Sandbox(config.sandbox, protected)
+        log.log(logging.INFO if sandbox.can_execute else logging.WARNING, "%s", sandbox.explanation)
+        envs, grader = make_envs(config, sandbox), None
+        if any(env.needs_grader for env in envs):
+            grader = stack.enter_context(open_grader(config.grader, sandbox, secrets.get("SWE_GRADER_TOKEN")))
+        stack.callback(sandbox.interrupt)
+        course = load_course(config, envs, grader, state)
+        warm_start = scripts_for(config, course) if config.sft.examples and not (state and state.step) else []
+        split = "test" if "test" in course.held_out else "eval"
+        log.info("%s", _power(split, len(course.held_out[split])))
+
+        stack.enter_context(launched(config.train.devices))
+        crew = stack.enter_context(lead(_pinned(config, layout) if state else config, sandbox, protected, token))
+        local = crew.worker.local
+        log.info("%s", "; ".join(describe(local.plan, hardware)))
+        if saved and state:
+            log.info("Resuming after step %d, from %s", state.step, saved)
+            crew.do(Worker.restore, *checkpoints.read_weights(saved))
+            checkpoints.publish_adapter(layout)
+            for env in envs:
+                env.restore(state.env_states.get(env.config.env.name, env.state()))
+        else:
+            write_atomically(layout.resolved_model, json.dumps(local.resolved.model_dump(), indent=1) + "\n")
+        folder.rewind(state.log_sizes if state else {}, state.step if state else -1)
+        write_atomically(layout.config, secrets.redact(dump_config(config)))
+
+        trackers = stack.enter_context(open_trackers(config, secrets, run_id=folder.run_id, folder=layout.root))
+        journal = Journal(folder, trackers, hub)
+        run = Run(config, course, crew, grader, journal, state or RunState(identity=_identity(config)))
+        if smoke:
+            smoke_test(run)
+        else:
+            run.train(warm_start)
+    return layout.root
+
+
+def _identity(config: Config) -> dict[str, Any]:
+    return {
+        "run.name": config.run.name,
+        "model.id": config.model.id,
+        "model.quantize": config.model.quantize,
+        "model.lora_rank": config.model.lora_rank,
+        "env.name": config.env.name,
+        "train.seed": config.train.seed,
+        "stages": [stage.env for stage in config.stages],
+    }
+
+
+def _check_same_run(state: RunState, config: Config) -> None:
+    now = _identity(config)
+    changed = [f"{key} was {was!r} and is {now[key]!r}" for key, was in state.identity.items() if now[key] != was]
+    if changed:
+        raise InputError(
+            f"This is not the run that was saved: {'; '.join(changed)}. Set it back, or start a new run with another "
+            "run.name and --out."
+        )
+
+
+def _pinned(config: Config, layout: RunLayout) -> Config:
+    """A resumed run loads the very model that it began with."""
+    resolved = ResolvedModel.model_validate_json(read_text(layout.resolved_model))
+    return with_values(config, {"model.id": resolved.name})
+
+
+def _power(split: str, size: int) -> str:
+    gain = detectable_gain(size)
+    if gain >= 1:
+        return f"The {size} tasks of tasks.{split} are too few to prove any gain in the share resolved."
+    return (
+        f"The {size} tasks of tasks.{split} can reliably detect a gain of {gain:.0%} in the share resolved, not less."
+    )

@@ -1,0 +1,64 @@
+"""All that a run knows besides its weights, as saved in `state.json`."""
+
+from typing import Any, Literal
+
+from deepagents_rl.agent.loop import Attempt
+from deepagents_rl.records import Record
+from deepagents_rl.train.curriculum import Curriculum
+
+
+class Result(Record):
+    """What a comparison needs of a held-out episode."""
+
+    instance_id: str
+    reward: float | None
+    resolved: bool
+
+
+class Rollout(Record):
+    """Whole groups, played and not yet trained on."""
+
+    stage: int
+    played_after: int
+    """The number of steps that the weights had taken."""
+    attempts: tuple[Attempt, ...]
+
+
+class Streaks(Record):
+    """Steps in a row that went wrong in each way."""
+
+    flat: int = 0
+    faulty: int = 0
+    non_finite: int = 0
+
+
+class RunState(Record):
+    format_version: Literal[1] = 1
+    identity: dict[str, Any]
+    """The settings that a resumed run must share."""
+    step: int = 0
+    stage: int = 0
+    stage_began: int = 0
+    curriculum: Curriculum = Curriculum()
+    env_states: dict[str, dict[str, Any]] = {}
+    pending: Rollout | None = None
+    flat_groups: int = 0
+    """In the last step. With overlapped grading, the next rollout plays that many more."""
+    streaks: Streaks = Streaks()
+    skipped_steps: int = 0
+
+    baseline: dict[str, tuple[Result, ...]] = {}
+    """Step 0's held-out results, by split."""
+    scores: dict[int, float] = {}
+    """Each checkpoint's mean held-out reward."""
+    checkpointed: int | None = None
+    final: bool = False
+
+    step_seconds: tuple[float, ...] = ()
+    """The last few."""
+    training_seconds: float = 0.0
+    evaluation_seconds: float = 0.0
+    last_seconds: dict[str, float] = {}
+    """How long the last `eval`, `test` and `push` took."""
+    log_sizes: dict[str, int] = {}
+    """The run folder's logs at this step, so that a resumed run can drop what came after."""
