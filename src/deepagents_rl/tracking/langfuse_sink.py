@@ -1,0 +1,137 @@
+"""Events to Langfuse.
+
+This uses the two clients inside Langfuse's SDK, the OTLP exporter and the REST client, and not the `Langfuse` object
+over them. That object cannot start an observation in the past, hides failed uploads, and blocks the exit in an outage.
+"""
+
+import base64
+import logging
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import httpx
+import requests
+from langfuse.api import LangfuseAPI
+from langfuse.api.core import ApiError
+from opentelemetry.exporter.otlp.proto.http import Compression
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.trace.export import SpanExportResult
+
+from deepagents_rl.config import Config
+from deepagents_rl.records import Episode
+from deepagents_rl.secrets import Secrets
+from deepagents_rl.tracking.courier import Courier, Parcel, Rejected, Undelivered
+from deepagents_rl.tracking.events import Evaluated, Event, Started, StepDone
+from deepagents_rl.tracking.langfuse_traces import RunLabels, Trace, episode_trace, summary_trace
+
+_REQUEST_S = 10.0
+_FLUSH_S = 20.0
+_PARCEL_BYTES = 2**20
+_PARCEL_TRACES = 25
+
+
+class LangfuseSink:
+    def __init__(self, config: Config, secrets: Secrets, run_id: str, report: Callable[[str], None]) -> None:
+        host = config.langfuse.host.rstrip("/")
+        self._run = RunLabels(run_id, config.run.name, config.model.id or "", host, secrets)
+        self._train_traces, self._total_steps = config.langfuse.train_traces, config.train.steps
+        self._summary_id: str | None = None
+        self._status: int | None = None
+
+        public_key, secret_key = secrets.get("LANGFUSE_PUBLIC_KEY"), secrets.get("LANGFUSE_SECRET_KEY")
+        session = requests.Session()
+        session.hooks["response"].append(self._note_status)
+        self._exporter = OTLPSpanExporter(
+            endpoint=f"{host}/api/public/otel/v1/traces",
+            headers={
+                "Authorization": "Basic " + base64.b64encode(f"{public_key}:{secret_key}".encode()).decode(),
+                "x-langfuse-ingestion-version": "4",
+            },
+            timeout=_REQUEST_S,
+            compression=Compression.Gzip,
+            session=session,
+        )
+        # It logs every retry; the courier reports each outage once.
+        logging.getLogger(OTLPSpanExporter.__module__).setLevel(logging.CRITICAL)
+        self._http = httpx.Client(timeout=_REQUEST_S)
+        self._api = LangfuseAPI(base_url=host, username=public_key, password=secret_key, httpx_client=self._http)
+        self._courier = Courier("Langfuse", report)
+
+    def emit(self, event: Event, episodes: Sequence[Episode] = ()) -> None:
+        match event:
+            case Started():
+                self._run = replace(self._run, name=event.run_name, model=event.model)
+                self._total_steps = event.total_steps
+            case StepDone():
+                chosen = self._sample(event.step, episodes)
+                self._post(
+                    [episode_trace(self._run, e, event.step, "train", event.at) for e in chosen], expendable=True
+                )
+            case Evaluated():
+                self._summary_id = None
+                traces = [episode_trace(self._run, e, event.step, event.split, event.at) for e in episodes]
+                summary = summary_trace(self._run, event, list(zip(episodes, traces, strict=True)))
+                self._post([*traces, summary], expendable=False)
+                self._summary_id = summary.id
+
+    def flush(self) -> str | None:
+        self._courier.flush(_FLUSH_S)
+        return self._summary_id
+
+    def close(self) -> None:
+        self._courier.close(_FLUSH_S)
+        self._exporter.shutdown()
+        self._http.close()
+
+    def _sample(self, step: int, episodes: Sequence[Episode]) -> list[Episode]:
+        """This step's share of the run's traces. It depends on the step alone, so a resume keeps to the total."""
+
+        def due(steps: int) -> int:
+            return min(-(-steps * self._train_traces // max(self._total_steps, 1)), self._train_traces)
+
+        count = min(due(step) - due(step - 1), len(episodes))
+        return random.Random(f"{self._run.run_id}/{step}").sample(list(episodes), count)
+
+    def _post(self, traces: Sequence[Trace], *, expendable: bool) -> None:
+        batches: list[list[Trace]] = []
+        for trace in traces:
+            last = batches[-1] if batches else []
+            if 0 < len(last) < _PARCEL_TRACES and sum(t.size for t in last) + trace.size <= _PARCEL_BYTES:
+                last.append(trace)
+            else:
+                batches.append([trace])
+        for batch in batches:
+            spans = [span for trace in batch for span in trace.spans]
+            self._courier.post(Parcel(partial(self._send_spans, spans), sum(t.size for t in batch), expendable))
+            if scores := [score for trace in batch for score in trace.scores]:
+                self._courier.post(Parcel(partial(self._send_scores, scores), 500 * len(scores), expendable))
+
+    def _note_status(self, response: requests.Response, **_: Any) -> None:
+        self._status = response.status_code  # the exporter says only that it failed
+
+    def _send_spans(self, spans: Sequence[ReadableSpan]) -> None:
+        self._status = None
+        if self._exporter.export(spans) is not SpanExportResult.SUCCESS or (self._status or 0) >= 300:
+            raise _failure(self._status)
+
+    def _send_scores(self, scores: Any) -> None:
+        try:
+            reply = self._api.scores.create(request=scores, request_options={"max_retries": 0})
+        except httpx.HTTPError:
+            raise _failure(None) from None
+        except ApiError as error:
+            raise _failure(error.status_code) from None
+        if rejected := getattr(reply, "rejected", 0):
+            raise Rejected(f"{rejected} scores were refused")
+
+
+def _failure(status: int | None) -> Exception:
+    if status in (400, 413, 422):
+        return Rejected(f"HTTP {status}")
+    if status == 401:
+        return Undelivered("its keys were refused; check them, and that LANGFUSE_HOST is their region")
+    return Undelivered(f"HTTP {status}" if status else "no answer")
