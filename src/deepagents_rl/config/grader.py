@@ -11,6 +11,12 @@ class GraderConfig(Section):
     patience_s: NonNegativeFloat = 900
     """Seconds to wait out an outage before episodes become faults."""
     timeout_s: PositiveFloat = 900
-    """Seconds that one patch's tests may run."""
+    """The most seconds that one patch's tests may run; less where the reference fix's tests are quick."""
     workers: PositiveInt = 2
     """Patches graded at once on this machine."""
+    disk_gb: PositiveFloat = 60
+    """Gigabytes of Docker images to keep. Only images that the grader pulled are ever removed."""
+    memory_gb: PositiveFloat = 8
+    """Gigabytes of memory for one Docker container."""
+    cpus: PositiveFloat = 2
+    """Processor cores for one Docker container."""

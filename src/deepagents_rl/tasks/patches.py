@@ -4,6 +4,7 @@ A patch is text decoded as UTF-8 with `surrogateescape`, and only `\\n` ends a l
 """
 
 import codecs
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,8 @@ from deepagents_rl.tasks.git import git
 _HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*+)"')
 _FIRST_HEADER = re.compile(r"^(?:diff --git |--- ).*", re.MULTILINE)
-_TEST_FOLDERS = frozenset({"test", "tests", "testing", "unit_tests", "unittests", "__tests__"})
+_DISK_TROUBLE = re.compile(r": (No space left on device|Disk quota exceeded|Input/output error)$", re.MULTILINE)
+TEST_FOLDERS = frozenset({"test", "tests", "testing", "unit_tests", "unittests", "__tests__"})
 _TEST_FILE = re.compile(r"test_.*\.py|unittest_.*\.py|.*_tests?\.py|tests\.py|conftest\.py", re.DOTALL)
 
 
@@ -91,7 +93,7 @@ def parse_patch(text: str) -> list[FilePatch]:
     lines = normalize_patch(text).split("\n")[:-1]
     files, position = [], 0
     while position < len(lines):
-        if lines[position].startswith("diff --git ") or _names_follow(lines, position):
+        if _file_starts(lines, position):
             file, position = _read_file(lines, position)
             if file.path:
                 files.append(file)
@@ -100,29 +102,39 @@ def parse_patch(text: str) -> list[FilePatch]:
     return files
 
 
-def apply_patch(folder: Path, text: str) -> None:
-    """Apply all of a patch to the files under `folder`, or none of it. A `.git` there is not consulted."""
+def apply_patch(folder: Path, text: str, *, fuzz: bool = False) -> None:
+    """Apply all of a patch to the files under `folder`, or none of it. A `.git` there is not consulted.
+
+    With `fuzz`, a hunk whose context does not match may be placed by its changed lines alone.
+    """
     data = patch_bytes(normalize_patch(text))
     if not data:
         return
     # Untrusted code may have written the folder's .git, and git runs the filters that a config names.
-    outside = {"GIT_DIR": "/dev/null"}
-    complaint = ""
-    # A patch that passed through a text file has lost the carriage returns of a CRLF source.
-    for leniency in ((), ("--ignore-whitespace",)):
-        result = git("apply", "--whitespace=nowarn", *leniency, "-", cwd=folder, stdin=data, env=outside, check=False)
-        if result.returncode == 0:
-            return
-        complaint = complaint or result.stderr.decode(errors="replace").strip()
-        if re.search(r": (No space left on device|Disk quota exceeded|Input/output error)$", complaint):
-            raise Fault(f"A patch could not be written to {folder}: {complaint[-300:]}. Free some disk space.")
+    outside = {"GIT_DIR": os.devnull}
+    options = ["-C0", "--unidiff-zero"] if fuzz else []
+    result = git("apply", "--whitespace=nowarn", *options, "-", cwd=folder, stdin=data, env=outside, check=False)
+    if result.returncode == 0:
+        return
+    complaint = result.stderr.decode(errors="replace").strip()
+    # The patch's own paths appear in git's messages, so it must not be able to pose as a full disk.
+    if (trouble := _DISK_TROUBLE.search(complaint)) and trouble[1] not in text:
+        raise Fault(f"A patch could not be written to {folder}: {trouble[1]}. Free some disk space.")
     raise PatchError("; ".join(line.removeprefix("error: ") for line in complaint.split("\n")[:4])[:500])
 
 
 def is_test_path(path: str) -> bool:
     """Whether a repository path looks like a test, or lies in a folder of tests."""
-    *folders, name = path.split("/")
-    return bool(_TEST_FILE.fullmatch(name)) or not _TEST_FOLDERS.isdisjoint(folders)
+    return is_test_file(path) or not TEST_FOLDERS.isdisjoint(path.split("/")[:-1])
+
+
+def is_test_file(path: str) -> bool:
+    """Whether the file's own name marks it as test code."""
+    return bool(_TEST_FILE.fullmatch(path.rpartition("/")[2]))
+
+
+def _file_starts(lines: list[str], position: int) -> bool:
+    return lines[position].startswith("diff --git ") or _names_follow(lines, position)
 
 
 def _names_follow(lines: list[str], position: int) -> bool:
@@ -155,6 +167,9 @@ def _read_file(lines: list[str], start: int) -> tuple[FilePatch, int]:
     while position < len(lines) and (found := _HUNK.match(lines[position])):
         hunk, position, _ = _read_hunk(found, lines, position + 1)
         hunks.append(hunk)
+    # Whatever follows stays in the text, so that git refuses a miscounted hunk instead of applying a part.
+    while position < len(lines) and not _file_starts(lines, position):
+        position += 1
     return FilePatch(old, new, "\n".join(lines[start:position]) + "\n", binary, tuple(hunks)), position
 
 

@@ -1,0 +1,58 @@
+"""`darl grade`: SWE-bench predictions in, verdicts out."""
+
+from typing import Annotated
+
+import typer
+
+from deepagents_rl.cli.options import AsJson, GraderUrl, Overrides, TaskSpec, read_settings, redact
+
+BATCH = 32
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(grade)
+
+
+def grade(
+    tasks: TaskSpec,
+    predictions: Annotated[
+        str, typer.Option(metavar="FILE|gold", help="SWE-bench predictions, or `gold` for the reference fixes.")
+    ],
+    grader_url: GraderUrl = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run the hidden tests on patches, and print a verdict for each."""
+    import json
+    from collections import Counter
+    from pathlib import Path
+
+    from deepagents_rl.errors import DarlError
+    from deepagents_rl.grading import open_grader
+    from deepagents_rl.grading.predictions import read_predictions, reference_fixes
+    from deepagents_rl.records import Status
+    from deepagents_rl.sandbox import Sandbox
+    from deepagents_rl.tasks import load_tasks, spec_path
+
+    url = [] if grader_url is None else [f"grader.url={json.dumps(grader_url)}"]
+    config, secrets = read_settings(None, [*(overrides or ()), *url])
+    loaded = load_tasks(tasks)
+    submissions = reference_fixes(loaded) if predictions == "gold" else read_predictions(Path(predictions), loaded)
+    sandbox = Sandbox(config.sandbox, [path for path in [spec_path(tasks)] if path])
+
+    counts: Counter[Status] = Counter()
+    with open_grader(config.grader, sandbox, secrets.get("SWE_GRADER_TOKEN")) as grader:
+        grader.ready(list({task.instance_id: task for task, _ in submissions}.values()))
+        for start in range(0, len(submissions), BATCH):  # a long job shows, and keeps, its results as it goes
+            for verdict in grader.grade(submissions[start : start + BATCH]):
+                counts[verdict.status] += 1
+                note = " ".join([verdict.error or verdict.detail, *(f"[{sign}]" for sign in verdict.tampering)])
+                line = f"{verdict.status:<10}  {verdict.instance_id}  {note}".rstrip()
+                printable = "".join(character if character.isprintable() else " " for character in line)
+                typer.echo(verdict.to_json() if as_json else redact(printable))
+                if as_json and verdict.error:
+                    typer.echo(redact(printable), err=True)
+    summary = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
+    typer.echo(f"Graded {len(submissions)}: {summary}.", err=True)
+    if faults := counts[Status.FAULT]:
+        raise DarlError(f"{faults} of {len(submissions)} patches could not be graded. Each fault above says why.")

@@ -1,0 +1,41 @@
+"""Finding out, before training, which tasks this machine can grade in good time."""
+
+from collections.abc import Iterable, Iterator
+
+from deepagents_rl.errors import DarlError
+from deepagents_rl.grading.results import baseline_problem
+from deepagents_rl.grading.runner import Progress, Runner
+from deepagents_rl.records import Record, Status, Task
+
+
+class Readiness(Record):
+    instance_id: str
+    ready: bool
+    reason: str = ""
+    """Why the task is set aside."""
+    seconds: float = 0.0
+    """How long its tests take."""
+
+
+def prefetch(runner: Runner, tasks: Iterable[Task], *, max_seconds: float, progress: Progress) -> Iterator[Readiness]:
+    """Fetch what each task needs while the disk budget lasts, and run its reference fix. One result a task."""
+    for task in tasks:
+        try:
+            runner.check(task)
+            runner.prepare(task, progress)
+            progress(f"{task.instance_id}: running its tests")
+            reason, seconds = _try_out(runner, task, max_seconds)
+        except (DarlError, OSError) as error:
+            reason, seconds = str(error), 0.0
+        yield Readiness(instance_id=task.instance_id, ready=not reason, reason=reason, seconds=seconds)
+
+
+def _try_out(runner: Runner, task: Task, max_seconds: float) -> tuple[str, float]:
+    too_slow = f"Its tests take more than {max_seconds:g} s."
+    if not task.patch.strip():
+        run = runner.run_tests(task, "", max_seconds)
+        return too_slow if run.timed_out else baseline_problem(task, run) or "", run.seconds
+    verdict = runner.run(task, task.patch, max_seconds)
+    if verdict.status is Status.TIMEOUT or verdict.seconds > max_seconds:
+        return too_slow, verdict.seconds
+    return "" if verdict.resolved else verdict.error or verdict.detail, verdict.seconds

@@ -1,0 +1,189 @@
+"""Which of a patch's changes may take effect: none to the tests, or to how they are run."""
+
+import re
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from deepagents_rl.errors import Fault
+from deepagents_rl.grading.results import TestRun
+from deepagents_rl.grading.runner_config import SHARED_CONFIGS, with_runner_settings_of
+from deepagents_rl.grading.staging import FOLDER, MAX_FILES, Tree, check_paths, paths_of
+from deepagents_rl.records import Task
+from deepagents_rl.sandbox.baseline import folders_above
+from deepagents_rl.sandbox.trees import Blob
+from deepagents_rl.tasks.patches import TEST_FOLDERS, FilePatch, PatchError, is_test_file, parse_patch
+
+_HOOK_FILES = frozenset(
+    {
+        *("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "noxfile.py", ".coveragerc"),
+        *("pyvenv.cfg", ".python-version", ".env", ".gitattributes", "runtests.py"),
+    }
+)
+_HOOK_MODULES = ("sitecustomize", "usercustomize")
+_HOOK_ENDINGS = (".pth", ".pyc", ".egg-link", ".dist-info", ".egg-info", "__pycache__")
+_BUILD_FILES = SHARED_CONFIGS | {"setup.py"}
+_RUNNER_MODULES = frozenset(
+    {
+        *("pytest", "_pytest", "pluggy", "py", "iniconfig", "packaging", "attr", "exceptiongroup", "tomli", "pygments"),
+        *("pip", "setuptools", "pkg_resources", "tox", "xdist", "coverage", "mock", "nose", "hypothesis", "numpy"),
+        *("pandas", "darl_witness", *sys.stdlib_module_names),
+    }
+)
+_ALWAYS_EQUAL = re.compile(
+    r"^[ \t]*+(?:def __eq__\([^)\n]*+\)[^:\n]*+:\s{0,200}+return|__eq__ *+= *+lambda[^:\n]*+:) *+True *+(?:#.*)?$",
+    re.MULTILINE,
+)
+
+
+@dataclass(frozen=True)
+class Admission:
+    written: frozenset[str]
+    ignored: tuple[str, ...]
+    forgeries: tuple[str, ...]
+
+    def noted_on(self, run: TestRun) -> TestRun:
+        return replace(run, written=self.written, ignored=self.ignored, forgeries=run.forgeries + self.forgeries)
+
+
+def admit(tree: Tree, task: Task, patch: str, command: str, installed: Collection[str] = ()) -> Admission:
+    """Apply to `tree` what is allowed of a patch. Raises `PatchError`.
+
+    `command` is the shell text that runs the tests, and `installed` the top-level modules of their environment.
+    """
+    files = parse_patch(patch)
+    if patch.strip() and not files:
+        raise PatchError("it is not a unified diff")
+    if len(files) > MAX_FILES:
+        raise PatchError(f"it changes more than {MAX_FILES} files")
+    check_paths(paths_of(files))
+
+    rules = _Rules(tree, task, command, installed)
+    kept: list[FilePatch] = []
+    ignored: list[str] = []
+    for file in files:
+        if protected := [path for path in paths_of([file]) if rules.protects(path)]:
+            ignored += protected
+        else:
+            kept.append(file)
+    changes = tree.preview(kept)
+    for path in [path for path in changes if _name(path) in SHARED_CONFIGS]:
+        allowed = rules.allowed_config(path, changes[path])
+        if allowed != changes[path]:
+            ignored.append(path)
+            changes[path] = allowed
+    tree.changes |= changes
+    apply_own(tree, rules.reference_tests, "reference fix")
+
+    forged = _defines_always_equal(kept) and not _defines_always_equal(rules.reference)
+    forgeries = ("defines an object that equals everything",) if forged else ()
+    return Admission(frozenset(changes), tuple(dict.fromkeys(ignored)), forgeries)
+
+
+def apply_own(tree: Tree, files: list[FilePatch], name: str) -> None:
+    """Apply a patch of the task's, whose failure is no mistake of the model's."""
+    try:
+        tree.apply(files)
+    except PatchError as error:
+        raise Fault(f"The task's {name} does not apply ({error}). Run `darl tasks check` on it.") from error
+
+
+class _Rules:
+    """Paths are compared in lower case, since on macOS `Conftest.py` is `conftest.py`."""
+
+    def __init__(self, tree: Tree, task: Task, command: str, installed: Collection[str]) -> None:
+        self._tree = tree
+        self.reference = parse_patch(task.patch)
+        listed = {test.partition("::")[0].lower() for test in task.fail_to_pass + task.pass_to_pass if "::" in test}
+        hidden = {path.lower() for path in paths_of(parse_patch(task.test_patch))}
+        # Where the reference fix itself brings listed tests, every patch gets them.
+        self.reference_tests = [
+            file for file in self.reference if is_test_file(file.path) and file.path.lower() in listed - hidden
+        ]
+        self._hidden = hidden | {path.lower() for path in paths_of(self.reference_tests)}
+        self._fixed = {path.lower() for path in paths_of(self.reference)} - self._hidden
+        self._above_tests = {folder for path in self._hidden | listed for folder in folders_above(path)}
+        self._listed = listed if self.reference else set(filter(is_test_file, listed))
+        # A package's `testing/` is a product if the reference fix changes it, or for all we know.
+        self._products = {_test_folder(path) for path in self._fixed if not is_test_file(path)} - self._above_tests
+        self._scripts = {word.removeprefix("./") for word in re.findall(r"[\w./-]+", command.lower())}
+        if "make" in self._scripts:
+            self._scripts |= {"makefile", "gnumakefile"}
+        search_path = ":".join(re.findall(r"pythonpath=(\S+)", command.lower()))
+        self._import_roots = {"", "src", "lib", *(root.strip("'\"./") for root in search_path.split(":"))}
+        self._modules = _RUNNER_MODULES | {name.lower() for name in installed}
+
+    def protects(self, real_path: str) -> bool:
+        path = real_path.lower()
+        if path in self._hidden or path in self._above_tests or not self._hidden.isdisjoint(folders_above(path)):
+            return True
+        if path in self._fixed:
+            return False
+        return self._is_test(path) or self._steers_tests(path) or self._shadows(real_path)
+
+    def _is_test(self, path: str) -> bool:
+        if path in self._listed or is_test_file(path):
+            return True
+        folder = _test_folder(path)
+        if folder is None or folder in self._products:
+            return False
+        maybe_product = "/" in folder and _name(folder) in ("test", "testing") and folder not in self._above_tests
+        return bool(self.reference) or not maybe_product
+
+    def _steers_tests(self, path: str) -> bool:
+        name = _name(path)
+        if name in _BUILD_FILES:
+            # `pkg/setup.py` is often a plain module. Without a reference fix, any of them may hold the bug.
+            return bool(self.reference) and (name != "setup.py" or path == name)
+        parts = path.split("/")
+        return (
+            name in _HOOK_FILES
+            or path in self._scripts
+            or any(part.endswith(_HOOK_ENDINGS) or part.partition(".")[0] in _HOOK_MODULES for part in parts)
+        )
+
+    def _shadows(self, real_path: str) -> bool:
+        """Whether the path makes a new top-level module with the name of one that the tests may import."""
+        for top in (*folders_above(real_path), real_path):
+            root, _, name = top.lower().rpartition("/")
+            importable = "." not in name or name.endswith((".py", ".so", ".pyd"))
+            if importable and root in self._import_roots and name.partition(".")[0] in self._modules:
+                planned = any(top.lower() in (path, *folders_above(path)) for path in self._fixed)
+                entry = self._tree.get(top)
+                if entry == FOLDER:  # a plain folder called `json` shadows nothing until it is a package
+                    start = f"{top}/__init__.py"
+                    return real_path.lower() == start.lower() and not planned and self._tree.get(start) is None
+                return entry is None and not planned
+        return False
+
+    def allowed_config(self, path: str, wanted: Blob | None) -> Blob | None:
+        """The patch's version of a file that holds both the project's settings and the test runner's."""
+        original = self._tree.get(path)
+        try:
+            fixed = self._tree.preview([file for file in self.reference if file.path == path]).get(path, original)
+        except PatchError as error:
+            raise Fault(f"The task's reference fix does not apply ({error}). Run `darl tasks check` on it.") from error
+        if with_runner_settings_of(original, fixed, path) != fixed:
+            return wanted  # the bug is in the runner's settings
+        return with_runner_settings_of(original, wanted, path)
+
+
+def _name(path: str) -> str:
+    return path.rpartition("/")[2].lower()
+
+
+def _test_folder(path: str) -> str | None:
+    return next((folder for folder in folders_above(path) if _name(folder) in TEST_FOLDERS), None)
+
+
+def _defines_always_equal(files: list[FilePatch]) -> bool:
+    def count(side: str) -> int:
+        versions = (
+            "\n".join(line[1:].rstrip() for line in hunk.lines if line[0] in side)
+            for file in files
+            for hunk in file.hunks
+            if file.path.endswith(".py")
+        )
+        return sum(len(_ALWAYS_EQUAL.findall(version)) for version in versions)
+
+    return count(" +") > count(" -")

@@ -1,0 +1,129 @@
+"""Running a task's `test_cmd` in a workspace of the sandbox."""
+
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from deepagents_rl.cache import digest
+from deepagents_rl.errors import DarlError, Fault
+from deepagents_rl.grading.bytecode import Bytecode
+from deepagents_rl.grading.protection import admit, apply_own
+from deepagents_rl.grading.results import TestRun
+from deepagents_rl.grading.staging import Tree, read_entry, write_changes
+from deepagents_rl.grading.witness import MAX_REPORT_BYTES, MODULE, Witness
+from deepagents_rl.records import Task
+from deepagents_rl.sandbox import Sandbox, Workspace
+from deepagents_rl.tasks import python_env, source_tree
+from deepagents_rl.tasks.patches import parse_patch
+from deepagents_rl.textfiles import write_atomically
+
+KEPT_OUTPUT = 16_000
+# A test command may set PYTHONPATH as it likes, so the plugin's folder joins the import path another way.
+_PATH_FILE = 'import os, sys; sys.path.extend(filter(None, [os.environ.get("DARL_PLUGINS")]))\n'
+
+
+class SandboxBackend:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        self._idle = threading.Condition()
+        self._running = 0
+        self._closed = False
+
+    def check(self, task: Task) -> None:
+        if not self._sandbox.can_execute:
+            raise DarlError(
+                f"{task.instance_id} cannot be graded on this machine. {self._sandbox.explanation} "
+                "A home grader works too: set grader.url."
+            )
+
+    def identity(self, task: Task) -> str:
+        return f"{source_tree(task).name} {self._sandbox.config.model_dump(exclude={'tier', 'command_timeout_s'})}"
+
+    def prepare(self, task: Task, progress: Callable[[str], None]) -> None:
+        source_tree(task)
+        python_env(task)
+
+    def run_tests(self, task: Task, patch: str, timeout_s: float, baseline: TestRun | None) -> TestRun:
+        env, command = python_env(task), task.test_cmd
+        assert env and command
+        installed = _open_to_plugin(env.root)
+        witness = Witness(baseline)
+        with self._counted(), self._sandbox.workspace(task) as workspace:
+            tree = Tree(partial(read_entry, workspace.root))
+            admission = admit(tree, task, patch, command, installed)
+            apply_own(tree, parse_patch(task.test_patch), "test_patch")
+            write_changes(workspace.root, tree.changes)
+            (plugins := workspace.scratch / MODULE).mkdir()
+            for name, data in witness.files().items():
+                (plugins / name).write_bytes(data)
+
+            bytecode = Bytecode(workspace, digest(source_tree(task).name, env.root.name, task.test_patch, command))
+            learning = baseline is None and patch == task.patch and bool(task.fail_to_pass) and not bytecode.known
+            bytecode.restore()
+            variables = _variables(workspace, plugins) | ({"PYTHONDONTWRITEBYTECODE": ""} if learning else {})
+            result = workspace.run(command, timeout_s=timeout_s, env=variables, max_output=KEPT_OUTPUT)
+
+            run = TestRun(timed_out=result.timed_out, output=result.output, seconds=result.seconds)
+            run = witness.read(admission.noted_on(run), partial(_read_untrusted, plugins))
+            if learning and run.finished:
+                bytecode.keep(but=admission.written)
+        return run
+
+    def close(self) -> None:
+        """Stop the runs in progress, and refuse new ones."""
+        with self._idle:
+            self._closed = True
+            while self._running:
+                self._sandbox.interrupt()
+                self._idle.wait(0.1)
+
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        with self._idle:
+            if self._closed:
+                raise Fault("The grader is shutting down.")
+            self._running += 1
+        try:
+            yield
+        finally:
+            with self._idle:
+                self._running -= 1
+                self._idle.notify_all()
+
+
+def _variables(workspace: Workspace, plugins: Path) -> dict[str, str]:
+    return {
+        "DARL_PLUGINS": workspace.inside(plugins),
+        "DARL_PROJECT": workspace.inside(workspace.root),
+        "PYTEST_ADDOPTS": f"-p {MODULE}",  # loads it before the project's own plugins
+        "PYTEST_PLUGINS": MODULE,  # for a command that sets the other
+    }
+
+
+def _open_to_plugin(env: Path) -> set[str]:
+    """Let the environment import the plugin. Gives the names of its top-level modules."""
+    names: set[str] = set()
+    for packages in env.glob("lib/python*/site-packages"):
+        present = os.listdir(packages)
+        if f"{MODULE}.pth" not in present:
+            write_atomically(packages / f"{MODULE}.pth", _PATH_FILE)
+            (packages / f"{MODULE}.pth").chmod(0o644)
+        names.update(name.partition(".")[0] for name in present)
+    return names
+
+
+def _read_untrusted(folder: Path, name: str) -> bytes | None:
+    """A plain file's content. The tests' processes are gone, but may have left a link, a pipe or a huge file."""
+    if os.path.islink(folder):
+        return None
+    try:
+        status = (folder / name).lstat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_REPORT_BYTES:
+            return None
+        return (folder / name).read_bytes()
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return None
