@@ -1,0 +1,99 @@
+"""The only tasks that the grader will run, and which of them are ready."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+
+from deepagents_rl.errors import DarlError, Fault, InputError
+from deepagents_rl.grading.prefetch import prefetch
+from deepagents_rl.grading.runner import Runner
+from deepagents_rl.grading.service.outline import Outliner, differences
+from deepagents_rl.grading.service.protocol import JobRequest, Problem, Refused, TaskState
+from deepagents_rl.grading.service.store import Store
+from deepagents_rl.records import Task
+
+logger = logging.getLogger(__name__)
+
+
+class Catalog:
+    def __init__(self, tasks: Sequence[Task], runner: Runner, store: Store, *, prefetching: bool = False) -> None:
+        self._runner, self._store = runner, store
+        self._outline = Outliner()
+        self.tasks: dict[str, Task] = {}
+        for task in tasks:
+            first = self.tasks.setdefault(task.instance_id, task)
+            if first is not task and first.replace(split=None) != task.replace(split=None):
+                raise InputError(f"Two different tasks have the id {task.instance_id}. Rename one of them.")
+        self._states: dict[str, TaskState] = {}
+        errors = []
+        for task in self.tasks.values():
+            try:
+                runner.check(task)
+            except DarlError as error:
+                errors.append(error)
+                self._states[task.instance_id] = TaskState(
+                    instance_id=task.instance_id, state="ungradable", reason=str(error)
+                )
+            else:
+                self._recall(task, prefetching)
+        if errors and len(errors) == len(self.tasks):
+            raise errors[0]
+        if errors:
+            logger.warning(
+                "%d of %d tasks cannot be graded here. The first: %s", len(errors), len(self.tasks), errors[0]
+            )
+        self.states()  # a missing source folder should stop the start, not the first client
+
+    def states(self) -> list[TaskState]:
+        outlines = self._outline(self.tasks.values())
+        return [self._states[name].replace(outline=outline) for name, outline in zip(self.tasks, outlines, strict=True)]
+
+    def count(self, state: str) -> int:
+        return sum(known.state == state for known in self._states.values())
+
+    def find(self, requests: Sequence[JobRequest]) -> list[Task]:
+        """The task of each request. One that was set aside is still graded for whoever asks."""
+        for request in requests:
+            if (state := self._states.get(request.instance_id)) is None:
+                advice = "Restart it with a --tasks that holds it."
+                raise Refused(Problem.UNKNOWN_TASK, f"It has no task {request.instance_id[:200]!r}. {advice}")
+            if state.state == "ungradable":
+                raise Refused(Problem.UNGRADABLE, state.reason)
+        tasks = [self.tasks[request.instance_id] for request in requests]
+        for request, outline in zip(requests, self._outline(tasks), strict=True):
+            if fields := differences(outline, request.outline):
+                raise Refused(
+                    Problem.TASK_DIFFERS,
+                    f"Its copy of {request.instance_id} differs from yours in {', '.join(fields)}. "
+                    "Give both machines the same task file and sources, and restart the grader.",
+                )
+        return tasks
+
+    def prepare(self, max_seconds: float, progress: Callable[[str], None], stopping: threading.Event) -> None:
+        """Fetch what each task needs and try its reference fix. An earlier finding stands until its turn comes."""
+        tasks = [task for name, task in self.tasks.items() if self._states[name].state != "ungradable"]
+        for found in prefetch(self._runner, tasks, max_seconds=max_seconds, progress=progress):
+            if stopping.is_set():  # an interrupted test run says nothing about its task
+                return
+            if not found.ready:
+                logger.warning("Set aside %s: %s", found.instance_id, found.reason)
+            try:
+                self._store.set_readiness(self.tasks[found.instance_id].fingerprint(), found.ready, found.reason)
+            except Fault as fault:
+                logger.warning("%s", fault)
+            self._set(found.instance_id, found.ready, found.reason)
+        logger.info("Prefetching is over: %d ready, %d set aside.", self.count("ready"), self.count("set_aside"))
+
+    def _recall(self, task: Task, prefetching: bool) -> None:
+        found = self._store.readiness(task.fingerprint())
+        if found is None and prefetching:
+            self._states[task.instance_id] = TaskState(
+                instance_id=task.instance_id, state="preparing", reason="still being prefetched"
+            )
+        else:
+            self._set(task.instance_id, *(found or (True, "")))
+
+    def _set(self, instance_id: str, ready: bool, reason: str) -> None:
+        self._states[instance_id] = TaskState(
+            instance_id=instance_id, state="ready" if ready else "set_aside", reason=reason
+        )

@@ -1,0 +1,97 @@
+"""What the grader shows: a live table on a terminal, and plain lines anywhere else."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from deepagents_rl.grading.service.catalog import Catalog
+from deepagents_rl.grading.service.jobs import JobQueue
+from deepagents_rl.records import Status
+
+logger = logging.getLogger(__name__)
+
+_STATUS_LINE_S = 30.0
+_COLOURS = {Status.RESOLVED: "green", Status.FAULT: "red", Status.TIMEOUT: "yellow", Status.BAD_PATCH: "yellow"}
+
+
+def one_line(text: str) -> str:
+    """Test output is the model's to choose, so it must not move the cursor or forge a line of the log."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+class ConsoleHandler(logging.Handler):
+    """Prints above the live table, if there is one."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record)
+        lines = text.split("\n") if record.exc_info else [text]
+        self._console.print(Text("\n".join(map(one_line, lines))), soft_wrap=True)
+
+
+class View:
+    def __init__(self, console: Console, catalog: Catalog, queue: JobQueue) -> None:
+        self._console, self._catalog, self._queue = console, catalog, queue
+
+    def status_line(self) -> str:
+        activity = self._queue.activity()
+        line = f"{activity.queued} queued, {len(activity.running)} running, {activity.graded} graded"
+        line += f", {activity.cache_hits} from the cache; {self._catalog.count('ready')}"
+        line += f" of {len(self._catalog.tasks)} tasks ready"
+        preparing = self._catalog.count("preparing")
+        return f"{line}, {preparing} being prefetched" if preparing else line
+
+    def render(self) -> RenderableType:
+        activity = self._queue.activity()
+        table = Table(box=None, pad_edge=False, expand=True)
+        for name in ("task", "state", "seconds", "detail"):
+            justify = "right" if name == "seconds" else "left"
+            table.add_column(name, justify=justify, no_wrap=True, ratio=1 if name == "detail" else None)
+        for instance_id, seconds in activity.running:
+            table.add_row(Text(one_line(instance_id)), Text("running", "cyan"), f"{seconds:.0f}")
+        for verdict in reversed(activity.recent):
+            table.add_row(
+                Text(one_line(verdict.instance_id)),
+                Text(verdict.status, _COLOURS.get(verdict.status, "")),
+                f"{verdict.seconds:.1f}",
+                Text(one_line(verdict.error or verdict.detail)),
+            )
+        return Group(Text(self.status_line(), "bold"), table)
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        with self._live() if self._console.is_interactive else self._plain():
+            yield
+
+    @contextmanager
+    def _live(self) -> Iterator[None]:
+        verdict_log = logging.getLogger(JobQueue.__module__)
+        verdict_log.setLevel(logging.WARNING)  # the table has them, and the URL should stay on the screen
+        with Live(console=self._console, get_renderable=self.render, refresh_per_second=1, redirect_stdout=False):
+            yield
+
+    @contextmanager
+    def _plain(self) -> Iterator[None]:
+        over = threading.Event()
+
+        def report_changes() -> None:
+            last = self.status_line()
+            while not over.wait(_STATUS_LINE_S):
+                if (line := self.status_line()) != last:
+                    logger.info("%s", last := line)
+
+        logger.info("%s", self.status_line())
+        threading.Thread(target=report_changes, name="status", daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
