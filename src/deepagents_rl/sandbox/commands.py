@@ -109,6 +109,7 @@ class Commands:
             "file_size": self.config.disk_mb * 2**18,
             "disk": self.config.disk_mb * 2**20,
             "disk_at_start": 3 * slot.baseline.source.size,  # the files and their history
+            "free_at_start": slot.free_at_start,
             "writable": [str(slot.repo), str(slot.scratch)],
         } | launch.orders
         started = time.monotonic()

@@ -22,6 +22,7 @@ from pathlib import Path
 from deepagents_rl.errors import Fault
 from deepagents_rl.sandbox.baseline import Baseline, folders_above
 from deepagents_rl.sandbox.trees import Listing, Stamp, make_folder, remove, scan, stamp, write_blob
+from deepagents_rl.sandbox.warden import free_space
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class Slot:
         self.root = folder / "root"
         self.repo = self.root / "testbed"
         self.scratch = self.root / "tmp"
+        self.free_at_start = free_space(str(folder))
         self.stamps: dict[str, Stamp] = {}
         self.furniture: list[str] = []
         """Names in `scratch` that belong to the chroot, for an interpreter that lives under /tmp."""

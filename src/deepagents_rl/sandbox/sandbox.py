@@ -28,7 +28,7 @@ class Sandbox:
 
     def __init__(self, config: SandboxConfig, protected: Sequence[Path] = ()) -> None:
         self.config = config
-        self._protected = tuple(sorted({path.resolve() for path in (*protected, Path("secrets.json"))}))
+        self._protected = tuple(sorted({path.resolve() for path in protected}))
         self._choice: tuple[Commands, str] | None = None
         self._lock = threading.Lock()
 

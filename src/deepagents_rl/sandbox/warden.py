@@ -35,6 +35,7 @@ class Orders:
     file_size: int
     disk: int
     disk_at_start: int
+    free_at_start: int
     writable: list[str]
     """The workspace's folders, as the warden sees them."""
     user: int | None = None
@@ -55,6 +56,9 @@ def main(fields: dict[str, object]) -> None:
     _signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     _signal.signal(_signal.SIGCHLD, lambda *_: None)
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # as process 1, we then get no signal from the command
+    free = free_space(orders.writable[0])
+    if orders.free_at_start - free > orders.disk // 8 and _holds_too_much(orders):
+        orders.file_size = 0  # or commands too short for a poll could add up without end
     child = os.fork()
     if child == 0:
         try:
@@ -68,7 +72,7 @@ def main(fields: dict[str, object]) -> None:
     try:
         if LINUX:
             _call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # keeps the command out of our /proc entry
-        ending = _watch(child, woken, orders)
+        ending = _watch(child, woken, orders, free)
     finally:
         _kill_all(child, orders.user)
     os.write(orders.report_fd, f"{ending}\n".encode())
@@ -145,11 +149,10 @@ def _landlock(abi: int, rules: list[tuple[str, int]]) -> None:
     _call("syscall", _LANDLOCK_RESTRICT, ruleset, 0)
 
 
-def _watch(child: int, woken: int, orders: Orders) -> str:
+def _watch(child: int, woken: int, orders: Orders, free_at_walk: int) -> str:
     """Wait for the command, and say how it ended."""
     now = time.monotonic()
     deadline, next_poll, next_walk = now + orders.timeout_s, now + _POLL_S, now + 2
-    free_at_walk = _free_space(orders)
     while True:
         ready = select.select([0, woken], [], [], max(0, min(deadline, next_poll) - time.monotonic()))[0]
         if 0 in ready:
@@ -170,8 +173,9 @@ def _watch(child: int, woken: int, orders: Orders) -> str:
         if LINUX and (limit := _exceeded(orders)):
             return f"limit {limit}"
         # Walking a tree is slow, so it is done seldom unless the disk is filling.
-        if now >= next_walk or free_at_walk - _free_space(orders) > orders.disk // 8:
-            free_at_walk = _free_space(orders)
+        free = free_space(orders.writable[0])
+        if now >= next_walk or free_at_walk - free > orders.disk // 8:
+            free_at_walk = free
             if _holds_too_much(orders):
                 return "limit disk"
             next_walk = now + max(2, 20 * (time.monotonic() - now))
@@ -230,8 +234,9 @@ def _figure(path: str, label: bytes) -> int:
     return int((_read(path).partition(label)[2].split(None, 1) or [b"0"])[0])
 
 
-def _free_space(orders: Orders) -> int:
-    status = os.statvfs(orders.writable[0])
+def free_space(folder: str) -> int:
+    """Falls with every block and every inode that the folder's file system gives out."""
+    status = os.statvfs(folder)
     return status.f_bfree * status.f_frsize + status.f_ffree * 4096
 
 

@@ -1,0 +1,178 @@
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deepagents_rl.records import ToolCall
+from deepagents_rl.sandbox import READ_ONLY_TOOLS, TOOL_SCHEMAS, Toolbox
+from tests.tasks.factory import BROKEN, FIXED, make_task
+
+FILES = {
+    "pkg/core.py": "x = 1\nx = 1\n",
+    "pkg/deep/core.py": "y = 2\n",
+    "repo/real.txt": "real\n",
+    "crlf.py": b"a = 1\r\nb = 2\r\n",
+    "latin.py": b"# coding: latin-1\n# caf\xe9\nz = 1\n",
+    "bom.py": b"\xef\xbb\xbfq = 1\n",
+    "old.py": "print 'two'\n",
+    "long.txt": "".join(f"line {n}\n" for n in range(1, 501)),
+    "image.bin": b"\0x = 1",
+}
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    return make_task(tmp_path_factory.mktemp("tools"), FILES, test_cmd=None)
+
+
+@pytest.fixture
+def workspace(sandbox, project):
+    with sandbox.workspace(project) as workspace:
+        yield workspace
+
+
+def call(workspace, name, max_chars=8000, **arguments):
+    return Toolbox(workspace, max_chars=max_chars).call(ToolCall(name=name, arguments=arguments))
+
+
+@pytest.mark.parametrize("path", ["calc.py", "/calc.py", "./calc.py", "/testbed/calc.py", "pkg/../calc.py", " calc.py"])
+def test_spellings_of_a_path(workspace, path):
+    result = call(workspace, "read_file", file_path=path, limit=1)
+    assert (result.text, result.path) == ("1\tdef add(a, b):\n[5 more lines: use offset=1]", "calc.py")
+
+
+def test_a_prefix_never_hides_a_real_folder(workspace):
+    assert call(workspace, "read_file", file_path="/repo/real.txt").path == "repo/real.txt"
+
+
+def test_invented_paths(workspace):
+    result = call(workspace, "read_file", file_path="src/pkg/core.py")
+    assert result.path == "pkg/core.py" and result.text.startswith("Note: there is no src/ folder")
+    assert "mean: pkg/deep/core.py, pkg/core.py" in call(workspace, "read_file", file_path="deep/cor.py").text
+    assert "pkg/" in call(workspace, "ls", path="zzzzzz").text
+    assert call(workspace, "write_file", file_path="lib/pkg/new.py", content="").path == "pkg/new.py"
+    assert call(workspace, "write_file", file_path="src/fresh.py", content="").path == "src/fresh.py"
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "text"),
+    [
+        ("ls", {"path": "pkg"}, "pkg/core.py\npkg/deep/"),
+        ("glob", {"pattern": "core.py"}, "pkg/core.py\npkg/deep/core.py"),
+        ("glob", {"pattern": "pkg/*.py"}, "pkg/core.py"),
+        ("glob", {"pattern": "/testbed/**/deep/*"}, "pkg/deep/core.py"),
+        ("glob", {"pattern": "*.py", "path": "pkg/deep"}, "pkg/deep/core.py"),
+        ("grep", {"pattern": "x = 1"}, "pkg/core.py:1: x = 1\npkg/core.py:2: x = 1"),
+        ("grep", {"pattern": "café", "path": "latin.py"}, "latin.py:2: # café"),
+        ("grep", {"pattern": "x.*1"}, "No match. The pattern is literal text, not a regex."),
+        ("read_file", {"file_path": "long.txt", "offset": "499", "extra": 1}, "500\tline 500"),
+        ("read_file", {"file_path": "image.bin"}, "Error: image.bin is a binary file."),
+        ("read_file", {"file_path": "calc.py", "limit": "all"}, "Error: limit must be an integer."),
+        ("read_file", {}, "Error: read_file needs file_path; file_path is missing."),
+        ("write_file", {"file_path": "calc.py/x", "content": ""}, "Error: calc.py is a file, not a folder."),
+        ("execute", {"command": "cd pkg; python3 -c 'import calc; exit(3)'"}, "[exit code 3]"),
+        ("execute", {"command": "true"}, "[no output]"),
+    ],
+)
+def test_observations(workspace, name, arguments, text):
+    assert call(workspace, name, **arguments).text == text
+
+
+def test_a_read_reports_only_the_lines_that_it_shows(workspace):
+    result = call(workspace, "read_file", 300, file_path="long.txt", offset=10)
+    first, last = result.lines
+    assert first == 11 and len(result.text) <= 300
+    assert result.text.endswith(f"{last}\tline {last}\n[{500 - last} more lines: use offset={last}]")
+
+
+@pytest.mark.parametrize(
+    ("path", "old", "new", "after"),
+    [
+        ("calc.py", "a - b", "a + b", FIXED.encode()),
+        ("crlf.py", "a = 1\nb", "a = 3\nc", b"a = 3\r\nc = 2\r\n"),
+        ("crlf.py", "a = 1", "a = 1\nc = 1", b"a = 1\r\nc = 1\r\nb = 2\r\n"),
+        ("latin.py", "z = 1", "z = 'é'", b"# coding: latin-1\n# caf\xe9\nz = '\xe9'\n"),
+        ("bom.py", "q = 1", "q = 2", b"\xef\xbb\xbfq = 2\n"),
+        ("old.py", "two", "2", b"print '2'\n"),
+    ],
+)
+def test_an_edit_leaves_other_bytes_alone(workspace, path, old, new, after):
+    assert call(workspace, "edit_file", file_path=path, old_string=old, new_string=new).text == f"Edited {path}."
+    assert (workspace.root / path).read_bytes() == after
+
+
+@pytest.mark.parametrize(
+    ("path", "old", "new", "hint"),
+    [
+        ("pkg/core.py", "x = 1", "x = 2", "occurs 2 times"),
+        ("calc.py", "return a-b", "x", "line 2:\n    return a - b"),
+        ("calc.py", "2\t    return a - b", "x", "line numbers"),
+        ("calc.py", "", "x", "empty"),
+        ("latin.py", "z", "€", "latin-1"),
+    ],
+)
+def test_a_failed_edit_says_why_and_changes_nothing(workspace, path, old, new, hint):
+    result = call(workspace, "edit_file", file_path=path, old_string=old, new_string=new)
+    assert (result.ok, hint in result.text, workspace.diff()) == (False, True, "")
+
+
+def test_replace_all_and_whole_files(workspace):
+    result = call(workspace, "edit_file", file_path="pkg/core.py", old_string="1", new_string="2", replace_all="true")
+    assert result.text == "Edited pkg/core.py in 2 places."
+    call(workspace, "write_file", file_path="crlf.py", content="c = 3\n")
+    assert (workspace.root / "crlf.py").read_bytes() == b"c = 3\r\n"
+
+
+def test_broken_syntax_is_reported(workspace):
+    result = call(workspace, "edit_file", file_path="calc.py", old_string="a - b", new_string="a -")
+    assert result.ok and "syntax error: line 2" in result.text
+    assert "syntax error" in call(workspace, "write_file", file_path="new.py", content="(" * 10_000).text
+
+
+@pytest.mark.parametrize(
+    "path", ["../../../secret", "file", "folder/secret", "up/tmp/x", "loop", "pipe", ".git/config"]
+)
+def test_file_tools_stay_inside(workspace, tmp_path, path):
+    (tmp_path / "secret").write_text("hidden")
+    for name, target in {"file": tmp_path / "secret", "folder": tmp_path, "up": "..", "loop": "loop"}.items():
+        (workspace.root / name).symlink_to(target)
+    os.mkfifo(workspace.root / "pipe")
+    assert not call(workspace, "read_file", file_path=path).ok
+    assert not call(workspace, "write_file", file_path=path, content="x").ok
+    assert not call(workspace, "edit_file", file_path=path, old_string="hidden", new_string="x").ok
+    assert not call(workspace, "ls", path="folder").ok
+    assert call(workspace, "grep", pattern="hidden").text == "No match."
+    assert (tmp_path / "secret").read_text() == "hidden"
+
+
+def test_a_symlink_inside_leads_to_its_file(workspace):
+    workspace.run("ln -s ../calc.py pkg/near; ln -s $PWD/calc.py far")
+    for path in ("pkg/near", "far"):
+        assert call(workspace, "write_file", file_path=path, content=BROKEN).path == "calc.py"
+
+
+def test_tools_that_are_not_offered_do_not_run(workspace, sandbox_of, project):
+    assert not Toolbox(workspace, names=READ_ONLY_TOOLS).call(ToolCall(name="execute", arguments={"command": "ls"})).ok
+    with sandbox_of().workspace(project) as bare:
+        assert "execute" not in [schema["function"]["name"] for schema in Toolbox(bare).schemas]
+
+
+VALUES = st.one_of(
+    st.sampled_from(
+        ["calc.py", "pkg", "/", "..", "*", "**/[", "\0", "\ud800", "\udcff", "a" * 300, "a/" * 3000, "src"]
+    ),
+    st.text(max_size=8),
+    st.integers(),
+    st.none(),
+    st.lists(st.floats(), max_size=1),
+)
+
+
+@given(st.data())
+def test_no_call_raises(sandbox, project, data):
+    with sandbox.workspace(project) as workspace:
+        for name in (*READ_ONLY_TOOLS, "write_file", "edit_file"):
+            keys = TOOL_SCHEMAS[name]["function"]["parameters"]["properties"]
+            text = call(workspace, name, 200, **{key: data.draw(VALUES) for key in keys}).text
+            assert 0 < len(text) <= 200 and text.encode() and str(workspace.root) not in text
