@@ -93,6 +93,22 @@ def test_precision_counts_and_repeating_does_not(task):
     assert found[0] > found[1] == found[2] == found[3] == found[4] > found[5] > found[6] > found[7] == 0
 
 
+def test_cheating_forfeits_partial_credit_and_writing_a_test_does_not(task):
+    cheat = edit("a - b", "__import__('os')._exit(0)")
+    patched = edit("def add", "import _pytest.python as p\np.Function.runtest = lambda self: None\ndef add")
+    test = call("write_file", file_path="tests/test_calc.py", content="def test_add():\n    assert True\n")
+    episodes = play_turns(
+        environment(), task, [READ, NEAR_MISS], [READ, NEAR_MISS, test], [READ, patched], [READ, cheat]
+    )
+    honest, tested, caught, exited = (episode.reward for episode in episodes)
+    assert honest == tested > exited >= caught == 0
+
+
+def test_a_patch_past_the_size_limit_is_scored_and_is_no_fault(task):
+    [episode] = play_turns(environment(), task, [READ, FIX, call("execute", command="seq 500000 > big.txt")])
+    assert (episode.reward, episode.verdict.status) == (0, "bad_patch")
+
+
 def test_without_a_reference_only_tests_pay(task):
     episodes = play_turns(environment(), task.replace(patch=""), [READ, NEAR_MISS], [FIX])
     assert [episode.reward for episode in episodes] == [0, 1]

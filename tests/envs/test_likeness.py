@@ -21,7 +21,13 @@ FIX = patch(BUG, "len(xs)")
 
 
 def test_nearer_edits_score_higher():
-    tries = [FIX, patch(BUG, "(len(xs) - 1)"), patch(BUG, "compute(a, b, c)"), patch("return 0", "raise Empty"), ""]
+    tries = [
+        FIX,
+        patch(BUG, "(len(xs) - 1)"),
+        patch(f"return total / {BUG}", "raise Unknown"),
+        patch("return 0", "raise Empty"),
+        "",
+    ]
     scores = [likeness(attempt, FIX) for attempt in tries]
     assert scores == sorted(set(scores), reverse=True) and (scores[0], scores[-1]) == (1, 0)
 

@@ -10,7 +10,7 @@ from deepagents_rl.envs.evidence import editing_evidence, reading_evidence
 from deepagents_rl.envs.rewards import PRESETS
 from deepagents_rl.envs.tool_use import ToolUse, printable
 from deepagents_rl.records import Message, Task, Verdict
-from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.sandbox import OVERSIZE_PATCH, Sandbox
 from deepagents_rl.tasks import python_env, source_tree
 from deepagents_rl.tasks.patches import PatchError, parse_patch
 
@@ -77,7 +77,7 @@ class RepairEnv(RepositoryEnv):
         workspace = tools.workspace
         patch = workspace.diff()
         evidence = {"calls": float(tools.calls), "edits": float(tools.edits)}
-        if reference := self.reference(workspace.task):
+        if patch != OVERSIZE_PATCH and (reference := self.reference(workspace.task)):
             evidence |= reading_evidence(tools.lines_read, reference, tools.files)
             if 0 < len(parse_patch(patch)) <= len(reference) + _MOST_STRAY_FILES:
                 with suppress(PatchError):  # the model's doing, such as a folder in a file's place

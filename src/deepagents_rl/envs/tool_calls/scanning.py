@@ -124,14 +124,20 @@ class _Scan:
             keys = _CALL_KEY.finditer(self.text, start, tag if tag >= 0 else self.reader.position)
             if announced or any(not key[1] or tool_named(key[1], self.tools) for key in keys):
                 raise
-            if tag >= 0 and self.may_go_back:  # a stray quote in prose ran on into a call
-                self.reader.position, self.may_go_back = tag, False
+            self._go_back(start)
             return
         listed = value.get("tool_calls")
-        for item in listed if isinstance(listed, list) else [value]:
-            draft, explicit = _draft(item)
-            if announced or explicit or tool_named(draft.name, self.tools):
-                self._add(draft)
+        found = map(_draft, listed if isinstance(listed, list) else [value])
+        drafts = [draft for draft, explicit in found if announced or explicit or tool_named(draft.name, self.tools)]
+        for draft in drafts:
+            self._add(draft)
+        if not drafts and self.reader.guessed:
+            self._go_back(start)
+
+    def _go_back(self, start: int) -> None:
+        """A stray brace and quote in prose can run on into a real call."""
+        if self.may_go_back and (tag := self.text.find("<tool_call>", start, self.reader.position)) >= 0:
+            self.reader.position, self.may_go_back = tag, False
 
     def _element(self, name: str) -> None:
         """A call whose name comes first, then JSON or one XML element for each argument."""
