@@ -59,8 +59,8 @@ def find_answer(scores: list[Score]) -> Answer:
     notes = []
     if (scores[-1].evaluation.step or 0) > (score.evaluation.step or 0):
         notes.append(f"The run has gone on since, and evaluated step {scores[-1].evaluation.step}.")
-    if score.faults:
-        notes.append(f"Episodes that ended in a fault are left out, not scored as failures: {score.faults} here.")
+    if faults := score.faults + (score.comparison.faults_a if score.comparison else 0):
+        notes.append(f"{faults} episode{'s' * (faults != 1)} ended in a fault, which is left out and is no failure.")
     if score.comparison and score.baseline:
         return _versus(
             score, score.comparison, score.baseline, notes, any(s.evaluation.split == "test" for s in scores)
@@ -105,7 +105,7 @@ def _alone(score: Score, notes: list[str]) -> Answer:
         notes.append(f"pass@{samples} is {pass_at_k(evaluation.rows, samples):.1%}.")
     return Answer(
         "none",
-        f"Resolved {pass_at_k(evaluation.rows, 1):.1%} of {len(evaluation.tasks)} held-out tasks",
+        f"Resolved {pass_at_k(evaluation.rows, 1):.1%} of {len(evaluation.scored)} held-out tasks",
         (f"One evaluation, of the {evaluation.label}, with no baseline to compare it with yet.", *notes),
         score,
     )

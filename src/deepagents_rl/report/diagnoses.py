@@ -32,7 +32,9 @@ def diagnose(run: Run) -> list[tuple[Check, str]]:
 
 
 def _training(run: Run) -> list[EpisodeRow]:
-    return [row for row in run.rows if row.split == "train" and row.reward is not None]
+    """The scored training episodes in the latest stage's environment, since rewards differ from one to the next."""
+    rows = [row for row in run.rows if row.split == "train" and row.reward is not None]
+    return [row for row in rows if row.env == rows[-1].env]
 
 
 def _recent(run: Run) -> list[EpisodeRow]:

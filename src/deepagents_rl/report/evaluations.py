@@ -27,7 +27,10 @@ class Evaluation:
 
     @property
     def tasks(self) -> set[str]:
-        """Those with a score."""
+        return {row.instance_id for row in self.rows}
+
+    @property
+    def scored(self) -> set[str]:
         return {row.instance_id for row in self.rows if row.reward is not None}
 
     @property
@@ -61,8 +64,12 @@ def at_step(evaluations: Sequence[Evaluation], step: int | None = None) -> list[
 
 def best_pair(a: Sequence[Evaluation], b: Sequence[Evaluation]) -> tuple[Evaluation, Evaluation]:
     """One from each side: the two that share most tasks; of equals, those in one environment, and then `test`."""
-    pairs = product(reversed(a), reversed(b))
-    return max(pairs, key=lambda pair: (len(pair[0].tasks & pair[1].tasks), pair[0].env == pair[1].env))
+
+    def fit(pair: tuple[Evaluation, Evaluation]) -> tuple[int, int, bool]:
+        first, second = pair
+        return len(first.scored & second.scored), len(first.tasks & second.tasks), first.env == second.env
+
+    return max(product(reversed(a), reversed(b)), key=fit)
 
 
 @dataclass(frozen=True)

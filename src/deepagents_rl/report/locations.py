@@ -12,17 +12,22 @@ from deepagents_rl.errors import InputError
 _HUB_RUN = re.compile(r"hf:(?P<repo>\w[\w.-]*/\w[\w.-]*)/?(?::(?P<run>\w[\w.-]*))?")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Location:
     folder: Path
     repo_id: str | None = None
     """If set, `folder` is a temporary copy, named after the run."""
+    _heads: dict[str, str] | None = None
 
     def fetch(self, token: str | None) -> None:
         if self.repo_id:
             from deepagents_rl.tracking.hub import fetch_run
+            from deepagents_rl.tracking.hub_repo import HubRepo
 
-            fetch_run(self.repo_id, self.folder.name, token, self.folder)
+            # A run's episodes can be hundreds of megabytes, so they come again only after a push.
+            if (heads := HubRepo(self.repo_id, token).heads()) != self._heads:
+                fetch_run(self.repo_id, self.folder.name, token, self.folder)
+                self._heads = heads
 
 
 @contextmanager

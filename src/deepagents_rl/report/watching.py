@@ -17,7 +17,7 @@ from deepagents_rl.tracking.layout import RunLayout
 logger = logging.getLogger(__name__)
 
 POLL_S = 2.0
-FETCH_EVERY_S = 300.0
+FETCH_EVERY_S = 60.0
 
 
 class LiveReport:

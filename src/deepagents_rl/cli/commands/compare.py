@@ -33,14 +33,14 @@ def compare(
     first, second = best_pair(Source.parse(a).evaluations(split), Source.parse(b).evaluations(split))
     comparison = stats.compare(first.rows, second.rows)
     if comparison is None:
-        if {row.instance_id for row in first.rows} & {row.instance_id for row in second.rows}:
+        if first.tasks & second.tasks:
             raise DarlError(
                 f"Every task that {a} and {b} share was a fault on one side. Mend that, and evaluate again."
             )
         raise InputError(f"{a} and {b} have no task in common. Evaluate both on the same tasks.")
 
     notes = [_describe("A", a, first), _describe("B", b, second)]
-    if unpaired := len({row.instance_id for row in (*first.rows, *second.rows)}) - comparison.n:
+    if unpaired := len(first.tasks | second.tasks) - comparison.n:
         notes.append(f"Tasks left out because one side has no score for them: {unpaired}.")
     if first.env and second.env and first.env != second.env:
         notes.append(f"A was played in {first.env} and B in {second.env}, so their scores mean different things.")
@@ -51,4 +51,5 @@ def compare(
 
 
 def _describe(side: str, name: str, evaluation: "Evaluation") -> str:
-    return f"{side}: {name}, {evaluation.label} ({len(evaluation.rows)} episodes, {len(evaluation.tasks)} tasks scored)"
+    counts = f"{len(evaluation.rows)} episodes, {len(evaluation.scored)} tasks scored"
+    return f"{side}: {name}, {evaluation.label} ({counts})"

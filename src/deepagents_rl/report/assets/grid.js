@@ -36,8 +36,9 @@ function drawGrid(wanted) {
     ease: mean(tries.map((row) => row.reward ?? 0)),
   }));
   tasks.sort((a, b) => b.ease - a.ease);
-  const across = Math.max(1, Math.floor($("#grid").clientWidth / (262 + 30 * steps.length)));
-  const height = Math.min(25, Math.ceil(tasks.length / across));
+  const nameWidth = tasks.reduce((most, task) => Math.max(most, Math.min(220, 7 * task.id.length + 10)), 90);
+  const across = Math.max(1, Math.floor($("#grid").clientWidth / (nameWidth + 32 + 30 * steps.length)));
+  const height = Math.min(25, Math.max(6, Math.ceil(tasks.length / across)));
   const tables = [];
   for (let start = 0; start < tasks.length; start += height) {
     const head = el("tr", el("th", "Task, by step"), steps.map((step) => el("th", step)));

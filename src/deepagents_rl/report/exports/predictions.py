@@ -22,5 +22,5 @@ def predictions(source: Source, split: str | None, model: str) -> Iterator[dict[
             done.add(episode.instance_id)
             yield {"instance_id": episode.instance_id, "model_name_or_path": model, "model_patch": episode.patch}
     logger.info("From the %s.", evaluation.label)
-    if lost := sorted({row.instance_id for row in evaluation.rows} - done):
+    if lost := sorted(evaluation.tasks - done):
         logger.warning("Left out, because a fault came before any patch: %s", ", ".join(lost))

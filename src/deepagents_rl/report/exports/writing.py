@@ -38,6 +38,8 @@ def write_sft(source: Source, split: str | None, out: Path) -> int:
 
 
 def write_atif(source: Source, split: str | None, out: Path) -> int:
+    if out.is_file():
+        raise InputError(f"--out {out} is a file, and this format is a folder with one file an episode.")
     facts, count = RunFacts.read(source.folder), 0
     for position, episode in _chosen(source, split):
         out.mkdir(parents=True, exist_ok=True)
