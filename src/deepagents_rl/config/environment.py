@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import NonPositiveFloat, PositiveInt
 
 from deepagents_rl.config.answers import DebuggerConfig, PivotConfig, SearchReplaceConfig
 from deepagents_rl.config.section import Section
@@ -45,5 +45,5 @@ class RewardConfig(Section):
     """`task` pays only for evidence tied to the task. `shaped` also pays for activity, so junk can earn 0.70."""
     function: str | None = None
     """Your own reward as `module:name`: a function of the task and the scored episode."""
-    format_penalty: float = 0.0
-    """The reward of an answer whose format cannot be read."""
+    format_penalty: NonPositiveFloat = 0.0
+    """The reward of an answer whose format cannot be read: 0 or less, or junk would beat an honest try."""
