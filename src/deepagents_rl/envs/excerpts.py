@@ -1,5 +1,6 @@
 """Choosing the lines of long files that a prompt has room for."""
 
+import math
 import random
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,6 +10,8 @@ from deepagents_rl.config.environment import EnvConfig
 from deepagents_rl.records import Message
 
 _PIECE = re.compile(r"[A-Za-z]{1,6}|\n[ \t]*|[!-/:-@\[-`{-~]{1,2}|\S")
+_HEADROOM = 1.2
+"""SmolLM2, whose vocabulary is small, took up to 1.16 tokens a piece on SWE-bench's issues and patches."""
 _MARKUP = 8
 """Tokens that a chat template puts around a message."""
 _MARGIN = 3
@@ -17,7 +20,7 @@ _MARGIN = 3
 
 def token_bound(text: str) -> int:
     """A guess at a text's tokens that errs high, for environments, which have no tokenizer."""
-    return max(_PIECE.subn("", text)[1], -(-len(text) * 3 // 10))
+    return math.ceil(_HEADROOM * max(_PIECE.subn("", text)[1], len(text) * 0.3))
 
 
 def prompt_bound(messages: Iterable[Message]) -> int:

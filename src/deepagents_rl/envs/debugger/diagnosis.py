@@ -1,6 +1,6 @@
 """How well a statement names the bug and its place.
 
-Each measure is corrected for chance: naming every function, line or term earns exactly what naming none does.
+Each measure is corrected for chance: naming every candidate earns what naming none does, if any is wrong.
 """
 
 import builtins
@@ -29,6 +29,7 @@ _ENGLISH = (
 _FILLER = _GRAMMAR | frozenset(_ENGLISH.split())
 _NEUTRAL = frozenset({"self", "cls", "="})
 _FEWEST_WORDS = 4
+_SHORTEST_PASTE = 12
 _MOST_TERMS = 15
 """Distinct words, filler aside, that one idea takes. Past this a hypothesis is a list of guesses."""
 
@@ -47,7 +48,12 @@ def hypothesis_score(bug: Bug, hypothesis: str) -> float:
         return 0.0
     coverage = min(1.0, len(named & involved) / min(2, len(involved) or 1))
     brevity = min(1.0, _MOST_TERMS / len(words)) ** 2
-    return _lift(named, involved, (involved | decoys) - neutral) * coverage * brevity
+    score = _lift(named, involved, (involved | decoys) - neutral) * coverage * brevity
+    brought = involved - _changed_terms(bug)[0]
+    if decoys - neutral <= involved and not brought & named:
+        # In a one-line function no term is wrong. Insight is naming what the fix brings in, or else choosing few.
+        score *= (0.25 if brought else 1) * (1 - max(len(named & decoys) - 2, 0) / max(len(decoys - neutral) - 2, 1))
+    return score / 2 ** _lines_pasted(bug, hypothesis)
 
 
 def localization_score(bug: Bug, statement: Statement, fix: Fix | None) -> float:
@@ -96,6 +102,13 @@ def _lift(claimed: Set[T], true: Set[T], candidates: Set[T]) -> float:
         return 0.0
     precision, chance = len(claimed & true) / len(claimed), len(true) / max(len(candidates | true), 1)
     return precision if chance == 1 else max(0.0, (precision - chance) / (1 - chance))
+
+
+def _lines_pasted(bug: Bug, text: str) -> int:
+    """The function's sound lines that a text holds whole."""
+    function, lines = bug.reference.function, split_lines(bug.file.before)
+    sound = {lines[n - 1].strip() for n in range(function.first, function.last + 1) if n not in bug.reference.lines}
+    return min(sum(len(line) >= _SHORTEST_PASTE and line in text for line in sound), 10)
 
 
 def _covered(spans: Iterable[range], last: int) -> set[int]:

@@ -1,5 +1,6 @@
 """The `debugger` environment."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from math import fsum
@@ -10,13 +11,15 @@ from deepagents_rl.envs.debugger.diagnosis import describe_bug
 from deepagents_rl.envs.debugger.prompts import opening
 from deepagents_rl.envs.debugger.session import Debugging
 from deepagents_rl.envs.debugger.turns import Action, Confidence, Statement, format_turn
-from deepagents_rl.envs.excerpts import prompt_budget
+from deepagents_rl.envs.excerpts import prompt_budget, token_bound
 from deepagents_rl.envs.fixed_files import fixed_files
 from deepagents_rl.envs.selection import playable
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Script, Task, Verdict
 from deepagents_rl.tasks import python_env
 from deepagents_rl.tasks.patches import parse_patch
+
+log = logging.getLogger(__name__)
 
 _UNSUITED = "the debugger needs a reference fix that lies in one Python function"
 _DISCOUNT = 0.9
@@ -36,7 +39,8 @@ class DebuggerEnv(Environment):
         return playable(spec, tasks, lambda task: _find_bug(task) is not None, _UNSUITED, limit)
 
     def prepare(self, task: Task) -> None:
-        _bug(task)
+        if token_bound(_bug(task).fixed_code) > 2 * self.config.env.max_turn_tokens:
+            log.warning("%s: its function is too long to rewrite in env.max_turn_tokens. Raise that.", task.instance_id)
         if self._test_cmd(task):
             python_env(task)
 

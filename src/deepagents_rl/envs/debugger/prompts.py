@@ -7,6 +7,7 @@ from deepagents_rl.envs.debugger.bugs import Bug
 from deepagents_rl.envs.debugger.turns import Action, Confidence, Statement, format_turn
 from deepagents_rl.envs.excerpts import choose_windows, excerpt, prompt_bound, token_bound
 from deepagents_rl.envs.lines import split_lines
+from deepagents_rl.envs.tool_use import printable
 from deepagents_rl.records import Message, Task
 
 _RULES = Message(
@@ -22,7 +23,7 @@ _EXAMPLE_ISSUE = "area(2, 3) returns 5, not 6."
 _EXAMPLE_SOURCE = "def area(width, height):\n    return width + height"
 _EXAMPLE_TURN = Statement(
     observation="area returns the sum of the sides.",
-    hypothesis="Line 2 uses + where it should multiply width and height.",
+    hypothesis="Line 2 uses + on width and height, where it should use *.",
     confidence=Confidence.HIGH,
     action=Action.PROPOSE_FIX,
     detail="def area(width, height):\n    return width * height",
@@ -37,7 +38,7 @@ def opening(task: Task, bug: Bug, budget: int, *, example: bool) -> Prompt:
             _request(_EXAMPLE_ISSUE, "shapes.py", "\n".join(numbered(_EXAMPLE_SOURCE))),
             Message(role="assistant", content=format_turn(_EXAMPLE_TURN)),
         ]
-    issue, path, lines = task.problem_statement.strip(), bug.file.path, numbered(bug.file.before)
+    issue, path, lines = printable(task.problem_statement.strip()), bug.file.path, numbered(bug.file.before)
     room = budget - prompt_bound([*messages, _request("", path, "")])
     room -= min(token_bound(issue), room * 2 // 5)  # the loop cuts a longer issue to what the file leaves
     windows = choose_windows({path: lines}, {path: _needed(bug, lines, room)}, room, task.instance_id)

@@ -1,13 +1,13 @@
 """Reading and writing the five fields of a turn."""
 
 import re
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
 FIELDS = ("OBSERVATION", "HYPOTHESIS", "CONFIDENCE", "ACTION", "DETAIL")
 
 _LABEL = re.compile(rf"[ #*-]{{0,4}}({'|'.join(FIELDS)})\*{{0,2}}:(?:\*\*)? ?", re.IGNORECASE)
-_FIRST_WORD = re.compile(r"[\W_]*+(\w*+)")
 _SPAN = r"(\d{1,7}+)(?!\d)(?: ?(?:-|\u2013|to|through) ?(\d{1,7}+))?"
 _SPANS = re.compile(rf"(?<!\d){_SPAN}")
 CITATION = re.compile(rf"\blines? {_SPAN}(?:(?:,? and |,? or |, ?){_SPAN})*+", re.IGNORECASE)
@@ -44,10 +44,10 @@ def parse_turn(text: str) -> Statement | str:
     fields = _read_fields(after if closed and "DETAIL:" not in before.partition("<think>")[0] else text)
     if missing := [name for name in FIELDS if name not in fields or (name != "DETAIL" and not fields[name].strip())]:
         return f"Missing {', '.join(missing)}. Start a line with each of the five fields."
-    confidence, action = _first_word(fields["CONFIDENCE"]), _first_word(fields["ACTION"])
-    if confidence not in list(Confidence):
+    confidence, action = _choice(fields["CONFIDENCE"], Confidence), _choice(fields["ACTION"], Action)
+    if confidence is None:
         return f"CONFIDENCE must be one of {', '.join(Confidence)}."
-    if action not in list(Action):
+    if action is None:
         return f"ACTION must be one of {', '.join(Action)}."
     observation, hypothesis = fields["OBSERVATION"].strip(), fields["HYPOTHESIS"].strip()
     return Statement(observation, hypothesis, Confidence(confidence), Action(action), fields["DETAIL"].strip("\n"))
@@ -79,6 +79,7 @@ def _read_fields(text: str) -> dict[str, str]:
     return {name: "\n".join(lines) for name, lines in fields.items()}
 
 
-def _first_word(text: str) -> str:
-    found = _FIRST_WORD.match(text)
-    return found[1].lower() if found else ""
+def _choice(text: str, choices: Iterable[str]) -> str | None:
+    """The one choice that a field's first line names. Copying the list of them chooses none."""
+    named = set(re.findall(r"\w+", text.strip().partition("\n")[0].lower())).intersection(choices)
+    return named.pop() if len(named) == 1 else None

@@ -15,6 +15,7 @@ from deepagents_rl.records import ToolCall
 
 _IGNORED = ("security_risk",)
 """The recorded agent's opinion of its own call, which changes nothing that the call does."""
+_GAP = re.compile(r"(?<=\S)[ \t]++")
 _TOKEN = re.compile(r"\w+|\n[ \t]*|\S")
 _MOST_TOKENS = 20_000
 """Comparing takes time for the product of the lengths."""
@@ -63,8 +64,9 @@ def _as_text(value: Any) -> str:
 
 
 def _similarity(given: str, wanted: str) -> float:
-    """By tokens, so that spacing within a line does not count and indentation does."""
-    ours, theirs = (_TOKEN.findall(text.strip()) for text in (given, wanted))
-    if ours == theirs:
+    """1 only for the same text. The width of a gap within a line does not count, and indentation does."""
+    given, wanted = (_GAP.sub(" ", text.strip()) for text in (given, wanted))
+    if given == wanted:
         return 1.0
+    ours, theirs = _TOKEN.findall(given), _TOKEN.findall(wanted)
     return min(Indel.normalized_similarity(ours[:_MOST_TOKENS], theirs[:_MOST_TOKENS]), 0.99)

@@ -78,7 +78,7 @@ def apply_blocks(
 def blocks_between(path: str, before: str, after: str) -> list[Block]:
     """Blocks that turn one text into the other, each with just enough context to match only once."""
     lines, target = split_lines(before), split_lines(after)
-    if not before and not target[-1]:
+    if after and not before and not target[-1]:
         return [Block(path, (), tuple(target[:-1]))]
     blocks = []
     for old, new in rewrites(lines, target):

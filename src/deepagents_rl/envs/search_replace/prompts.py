@@ -8,10 +8,11 @@ from deepagents_rl.envs.excerpts import choose_windows, excerpt, prompt_bound, t
 from deepagents_rl.envs.fixed_files import FixedFile
 from deepagents_rl.envs.lines import rewrites, split_lines
 from deepagents_rl.envs.search_replace.blocks import Block, format_blocks
+from deepagents_rl.envs.tool_use import printable
 from deepagents_rl.records import Message, Task
 
 _THINK = "Think briefly in <think></think> tags, then write"
-_FORMAT = format_blocks([Block("path/of/file", ("lines copied exactly from the file",), ("new lines",))])
+_FORMAT = format_blocks([Block("path/of/file", ("old lines",), ("new lines",))])
 _EXAMPLE_ISSUE = "area(2, 3) returns 5, not 6."
 _EXAMPLE_FILE = {"shapes.py": "def area(width, height):\n    return width + height"}
 _EXAMPLE_THOUGHT = "area adds the sides. It should multiply them."
@@ -27,13 +28,15 @@ class Question(NamedTuple):
 
 def ask(task: Task, files: Sequence[FixedFile], budget: int, *, think: bool, example: bool) -> Question:
     """The issue, and as much of the files as `budget` tokens allow. The lines to change are always there."""
-    opening = [Message(role="system", content=f"Fix the issue. {_THINK if think else 'Write'} edits:\n{_FORMAT}")]
+    rules = f"Fix the issue. {_THINK if think else 'Write'} SEARCH/REPLACE edits. Copy the SEARCH lines exactly."
+    # Shown both, a small model copies the placeholders and not the example.
+    opening = [Message(role="system", content=rules if example else f"{rules}\n{_FORMAT}")]
     if example:
         opening += [
             _request(_EXAMPLE_ISSUE, _EXAMPLE_FILE),
             Message(role="assistant", content=answer(_EXAMPLE_THOUGHT, [_EXAMPLE_BLOCK], think=think)),
         ]
-    issue = task.problem_statement.strip()
+    issue = printable(task.problem_statement.strip())
     lines = {file.path: split_lines(file.before) for file in files}
     needed = {file.path: [old for old, _ in rewrites(lines[file.path], split_lines(file.after))] for file in files}
     room = budget - prompt_bound([*opening, _request("", dict.fromkeys(lines, _NEW_FILE))])

@@ -3,7 +3,7 @@ from kit.stats import median, moving_sums, spread
 
 def test_spread():
     assert spread([5]) == 0
-    assert spread([-2, 10, 3]) == 12
+    assert spread([3, 10, -2]) == 12
 
 
 def test_median():
