@@ -24,11 +24,13 @@ from deepagents_rl.textfiles import read_text
 
 SECRET_NAMES = ("HF_TOKEN", "WANDB_API_KEY", "LANGFUSE_PUBLIC_KEY", "LANGFUSE_SECRET_KEY", "SWE_GRADER_TOKEN")
 """The secrets that a training run uses."""
+WANDB_SETTINGS = ("WANDB_ENTITY", "WANDB_BASE_URL", "WANDB_MODE")
+"""W&B's own settings, which have no config key."""
 FILE_NAME = "secrets.json"
 
-_LOCAL_SECRET_NAMES = ("NGROK_AUTHTOKEN", "OPENAI_API_KEY", "KAGGLE_KEY", "KAGGLE_API_TOKEN")
+_LOCAL_SECRET_NAMES = ("DARL_SERVE_TOKEN", "NGROK_AUTHTOKEN", "OPENAI_API_KEY", "KAGGLE_KEY", "KAGGLE_API_TOKEN")
 _ALL_SECRET_NAMES = SECRET_NAMES + _LOCAL_SECRET_NAMES
-_KNOWN_NAMES = (*_ALL_SECRET_NAMES, *VARIABLES, "KAGGLE_USERNAME")
+_KNOWN_NAMES = (*_ALL_SECRET_NAMES, *VARIABLES, *WANDB_SETTINGS, "KAGGLE_USERNAME")
 _ALIASES = dict.fromkeys(("HUGGINGFACE_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_HUB_TOKEN"), "HF_TOKEN")
 _HOST_NAMES = ("LANGFUSE_HOST", "LANGFUSE_BASE_URL")
 _PLACEHOLDER = re.compile(r"<.*>|(hf_|[ps]k-lf-)?(x{3,}|\.{3}|…)|your[-_ ].*", re.IGNORECASE)
@@ -143,7 +145,7 @@ def _kaggle_store() -> Mapping[str, str]:
 def _read_kaggle_store() -> Mapping[str, str]:
     module = import_module("kaggle_secrets")
     found = {}
-    for name in (*SECRET_NAMES, *VARIABLES):
+    for name in (*SECRET_NAMES, *VARIABLES, *WANDB_SETTINGS):
         try:
             found[name] = module.UserSecretsClient().get_secret(name)
         except Exception:  # noqa: BLE001 - the module comes with Kaggle's image, and has no stable error for "absent"

@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import json
 import logging
 import os
 import tempfile
@@ -222,8 +223,9 @@ def _is_local(error: BaseException) -> bool:
 def _may_pass(error: BaseException) -> bool:
     if not isinstance(error, _CLIENT_ERRORS) or _is_local(error) or isinstance(error, OfflineModeIsEnabled):
         return False
-    status = _status(error)
-    return status is None or status in (408, 409, 429) or status >= 500
+    if (status := _status(error)) is None:
+        return not isinstance(error, ValueError) or isinstance(error, json.JSONDecodeError)
+    return status in (408, 409, 429) or status >= 500
 
 
 def _is_intact(path: Path, listed: RepoFile) -> bool:

@@ -12,7 +12,7 @@ from deepagents_rl.tracking.layout import RunLayout
 
 _SPLITS = {
     "test": "## Test tasks\n\nRun on the base and final models only. They steered no choice.",
-    "eval": "## Evaluation tasks\n\nNever trained on, but run before each checkpoint, so they may have steered choices.",
+    "eval": "## Evaluation tasks\n\nNever trained on, but run at each checkpoint, so they may have steered choices.",
 }
 
 _CARD = """\

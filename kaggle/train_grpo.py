@@ -1,0 +1,201 @@
+"""The Kaggle kernel: find the secrets, fetch deepagents-rl, install what it needs, and train.
+
+It starts on the standard library alone, as a script or pasted into a notebook. docs/kaggle.md has the whole path.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+import tempfile
+import threading
+import time
+import tomllib
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from http.client import HTTPException
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+# <settings> push_to_hf.py rewrites this block.
+SETTINGS = {
+    "command": "train",
+    "repo_id": "",
+    "commit": "main",
+    "config": "",
+    "overrides": [],
+    "required": ["HF_TOKEN", "HF_REPO_ID", "SWE_GRADER_URL", "SWE_GRADER_TOKEN"],
+}
+# </settings>
+
+NAMES = """HF_TOKEN HF_REPO_ID WANDB_API_KEY WANDB_PROJECT WANDB_ENTITY WANDB_BASE_URL WANDB_MODE LANGFUSE_PUBLIC_KEY
+LANGFUSE_SECRET_KEY LANGFUSE_HOST LANGFUSE_BASE_URL SWE_GRADER_URL SWE_GRADER_TOKEN TRAIN_MODEL_ID DARL_MODE
+DARL_GEN_TEMPERATURE DARL_LOG_LEVEL DARL_WANDB DARL_LANGFUSE DARL_FORCE_FIRST_TOOL""".split()  # noqa: SIM905
+SESSION_S = 12 * 3600 - 300  # the session starts before this file does, and saves its output after
+FROM_THE_IMAGE = re.compile(r"(torch|triton|pytorch.triton|nvidia[-_][\w-]+|cuda[-_][\w-]+)(?![\w.-])", re.IGNORECASE)
+IMAGE_VARIABLES = ("PYTHONPATH", "PIP_CONSTRAINT", "UV_CONSTRAINT", "UV_BUILD_CONSTRAINT", "UV_SYSTEM_PYTHON")
+
+
+def find_secrets(root: Path) -> dict[str, str]:
+    """The environment wins over Kaggle's store, which wins over an attached dataset, then a local file."""
+    sources = [("the environment", dict(os.environ)), ("Kaggle's secret store", read_store())]
+    attached = sorted([*root.glob("input/*/secrets.json"), *root.glob("input/datasets/*/*/secrets.json")])
+    for path in [*attached, *Path.cwd().glob("secrets.json")]:
+        try:
+            entries = json.loads(path.read_bytes()).items()
+        except (ValueError, AttributeError):
+            raise SystemExit(f"{path} is not a JSON object. `darl doctor` on your own copy names the line.") from None
+        sources.append((str(path), {re.sub(r"[-. ]", "_", name.strip().upper()): value for name, value in entries}))
+    found: dict[str, str] = {}
+    for source, values in sources:
+        texts = {
+            name: str(values[name]).strip(" \t\r\n\xa0\u200b'\"") for name in NAMES if values.get(name) is not None
+        }
+        if new := {name: text for name, text in texts.items() if text[:1] not in ("", "<") and name not in found}:
+            print(f"From {source}: {', '.join(new)}")
+            found |= new
+    off = tuple(
+        name[5:] for name in ("DARL_WANDB", "DARL_LANGFUSE") if re.fullmatch("(?i)0|false|no|off", found.get(name, ""))
+    )
+    if missing := [name for name in SETTINGS["required"] if name not in found and not name.startswith(off)]:
+        raise SystemExit(
+            f"Missing: {', '.join(missing)}. Run `darl kaggle push`, which attaches them as a private dataset; "
+            "or attach them under Add-ons > Secrets in Kaggle's editor, and run the kernel from there."
+        )
+    return found
+
+
+def read_store() -> dict[str, str]:
+    values = {}
+    for name in NAMES:
+        with suppress(Exception):  # the module is only on Kaggle, and has no stable error for "absent"
+            values[name] = __import__("kaggle_secrets").UserSecretsClient().get_secret(name)
+    return values
+
+
+def download(url: str, token: str, sha256: str | None = None) -> bytes:
+    class Authorize(urllib.request.BaseHandler):  # on each hop, but never to the storage that the Hub redirects to
+        def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
+            if urlsplit(request.full_url)[:2] == urlsplit(url)[:2]:
+                request.add_unredirected_header("Authorization", f"Bearer {token}")
+            return request
+
+        https_request = http_request
+
+    for pause in (1, 4, 15, 40, 0):
+        try:
+            with urllib.request.build_opener(Authorize).open(url, timeout=60) as reply:
+                content = reply.read()
+            if sha256 in (None, hashlib.sha256(content).hexdigest()):
+                return content
+            problem = "it does not match its checksum"
+        except (OSError, HTTPException) as error:
+            if getattr(error, "code", None) in (401, 403, 404):
+                raise SystemExit(f"{url}: {error}. Check HF_TOKEN, and run push_to_hf.py again.") from None
+            problem = str(error)
+        time.sleep(pause)
+    raise SystemExit(f"{url}: {problem}. Is the kernel's Internet on? Kaggle wants a verified phone number for it.")
+
+
+def fetch_bundle(secrets: dict[str, str], folder: Path) -> None:
+    endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+    base = f"{endpoint}/{SETTINGS['repo_id'] or secrets['HF_REPO_ID']}/resolve/{SETTINGS['commit']}"
+    print(f"Fetching {base}")
+    manifest = json.loads(download(f"{base}/bundle.json", secrets["HF_TOKEN"]))
+    if manifest["format_version"] != 1:
+        raise SystemExit("The bundle is newer than this kernel. Use the kernel file that push_to_hf.py wrote with it.")
+
+    def fetch(path: str) -> None:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(download(f"{base}/{quote(path)}", secrets["HF_TOKEN"], manifest["files"][path]))
+
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / "inputs").mkdir(parents=True, mode=0o700)  # it holds hidden tests
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(fetch, manifest["files"]))
+    with tarfile.open(folder / "inputs.tar.gz") as archive:
+        archive.extractall(folder / "inputs", filter="tar")
+    (folder / "inputs.tar.gz").unlink()
+
+
+def install(bundle: Path, venv: Path, environment: dict[str, str]) -> str:
+    """Build an environment of the pinned packages and the image's torch, and give its interpreter.
+
+    It sees nothing else of the image, where a torchvision, torchao or TensorFlow that was built for other versions
+    would break our imports. pip meets torch only as a description, so it can neither replace nor download it.
+    """
+    torch = next(metadata.distributions(name="torch"), None)
+    if torch is None:
+        raise SystemExit(f"{sys.executable} has no torch. Use Kaggle's standard image, or install torch 2.11 or later.")
+    print(f"Installing beside the image's torch {torch.version}")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "--clear", venv], check=True)
+    python, site = str(venv / "bin" / "python"), next(venv.glob("lib/python*/site-packages"))
+    needs = [need for need in torch.requires or () if not FROM_THE_IMAGE.match(need) and "extra" not in need]
+    (described := site / f"torch-{torch.version}.dist-info").mkdir()
+    header = f"Metadata-Version: 2.1\nName: torch\nVersion: {torch.version}\n"
+    (described / "METADATA").write_text(header + "".join(f"Requires-Dist: {need}\n" for need in needs))
+    capped = tuple(re.split(r"[^\w.-]", need)[0].lower() + "==" for need in needs if re.match("[^;]*(<|==)", need))
+    pins = [pin for pin in (bundle / "requirements.lock").read_text().splitlines() if not pin.startswith(capped)]
+    (venv / "pins.txt").write_text("\n".join([*pins, f"torch=={torch.version}"]))
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile", "--no-cache-dir"]
+    if run([*pip, "-r", bundle / "requirements.txt", "-c", venv / "pins.txt"], venv, environment):
+        raise SystemExit("The dependencies could not be installed: see pip's message above.")
+    for package in metadata.distributions():
+        if FROM_THE_IMAGE.fullmatch(package.metadata.get("Name", "")):
+            for top in {file.parts[0] for file in package.files or ()} - {"..", "__pycache__"}:
+                if not (site / top).exists():
+                    (site / top).symlink_to(str(package.locate_file(top)))
+    return python
+
+
+def run(command: list[str | Path], folder: Path, environment: dict[str, str]) -> int:
+    """Relay a command's output, which a notebook would not show, and pass on any request to stop."""
+    process = subprocess.Popen(
+        command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+    )
+
+    def relay() -> None:
+        for line in process.stdout or ():
+            print(line.decode(errors="replace"), end="", flush=True)
+
+    (relaying := threading.Thread(target=relay, daemon=True)).start()
+    handlers = {kind: signal.signal(kind, lambda *_: process.terminate()) for kind in (signal.SIGTERM, signal.SIGINT)}
+    status = process.wait()
+    for kind, handler in handlers.items():
+        signal.signal(kind, handler)
+    relaying.join(10)  # a stray grandchild may hold the pipe, and must not hold the GPU
+    return status
+
+
+def main() -> None:
+    started = time.monotonic()
+    root = Path(os.environ.get("DARL_KAGGLE_ROOT", "/kaggle"))
+    scratch = Path(tempfile.gettempdir(), "deepagents-rl")  # /kaggle/working is capped at 500 files
+    bundle = scratch / "bundle"
+    secrets = find_secrets(root)
+    fetch_bundle(secrets, bundle)
+    environment = {"DARL_CACHE": str(scratch / "cache"), "HF_HOME": str(scratch / "huggingface")}
+    environment |= {name: value for name, value in os.environ.items() if name not in IMAGE_VARIABLES}
+    python = os.environ.get("DARL_KERNEL_PYTHON") or install(bundle, scratch / "venv", environment)
+
+    (config := bundle / "config.toml").write_text(SETTINGS["config"], encoding="utf-8")
+    command = [python, "-u", "-m", "deepagents_rl", SETTINGS["command"], config]
+    command += [f"--set={override}" for override in SETTINGS["overrides"]]
+    if SETTINGS["command"] == "train":
+        chosen = tomllib.loads(SETTINGS["config"]).get("run", {}).get("time_limit_s", SESSION_S)
+        left = min(chosen, int(SESSION_S - (time.monotonic() - started)))
+        command += ["--out", root / "working" / "run", "--resume", "--set", f"run.time_limit_s={left}"]
+    environment |= secrets | {"PYTHONPATH": str(bundle), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if status := run(command, bundle / "inputs", environment):
+        raise SystemExit(f"darl {SETTINGS['command']} failed with status {status}: see its message above.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""From a laptop to Kaggle and back: the code bundle, the kernel, and Kaggle's API."""

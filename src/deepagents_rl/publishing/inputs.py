@@ -1,0 +1,96 @@
+"""What a config names on this machine, packed so that the config also works in a kernel."""
+
+import shutil
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from deepagents_rl.config import Config, with_values
+from deepagents_rl.config.training import TasksConfig
+from deepagents_rl.envs import make_env
+from deepagents_rl.errors import InputError
+from deepagents_rl.publishing.shipped import PACKAGE, source_files
+from deepagents_rl.records import Task
+from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.tasks import check_disjoint, export_tasks, spec_path
+from deepagents_rl.tracking.layout import RunLayout
+
+HUB_ROWS = 500
+"""How much of a Hub dataset, which can be gigabytes, a preview reads."""
+_SPLITS = ("train", "eval", "test")
+
+
+class TaskSet(NamedTuple):
+    key: str
+    spec: str
+    needs_grader: bool
+    tasks: list[Task]
+
+
+def preview_tasks(config: Config, sandbox: Sandbox, unread: Collection[str] = ()) -> list[TaskSet]:
+    """Each set of tasks that a run plays, checked as the run would check it. Specs in `unread` are left empty."""
+    make = cache(lambda name: make_env(with_values(config, {"env.name": name}), sandbox))
+    named = [(f"tasks.{split}", getattr(config.tasks, split), None) for split in _SPLITS]
+    named += [(f"stage {n}", stage.train or config.tasks.train, stage.env) for n, stage in enumerate(config.stages, 1)]
+    sets = []
+    for key, spec, name in named:
+        if spec:
+            env = make(name or config.env.name)
+            tasks = [] if spec in unread else env.load_tasks(spec, None if spec_path(spec) else HUB_ROWS)
+            sets.append(TaskSet(key, spec, env.needs_grader, tasks))
+    check_disjoint({found.key: found.tasks for found in sets if found.key.startswith("tasks.")})
+    return sets
+
+
+def needs_home_grader(config: Config) -> bool:
+    """Whether the run has tests that only Docker can run, which a kernel lacks. Unusable tasks are an error."""
+    swe_bench = (TasksConfig().train, TasksConfig().eval)
+    return any(
+        found.needs_grader and (found.spec in swe_bench or not all(task.test_cmd for task in found.tasks))
+        for found in preview_tasks(config, Sandbox(config.sandbox), unread=swe_bench)
+    )
+
+
+def pack_inputs(config: Config, folder: Path) -> Config:
+    """Copy local tasks, demonstrations and plug-ins into `folder`, and give the config for a run that starts there."""
+    model = config.model.id
+    if model and not model.startswith("/kaggle/") and (model[0] in "/~." or Path(model).exists()):
+        raise InputError(f"model.id: a kernel cannot see the folder {model}. Upload it to the Hub, and name it there.")
+    export = cache(lambda spec: export_tasks(spec, folder))
+    specs = {f"tasks.{split}": getattr(config.tasks, split) for split in _SPLITS}
+    values = {key: export(spec) for key, spec in specs.items() if spec and export(spec) != spec}
+    if config.stages:
+        values["stages"] = [
+            stage.model_dump(exclude_unset=True) | ({"train": export(stage.train)} if stage.train else {})
+            for stage in config.stages
+        ]
+    if config.sft.episodes:
+        values["sft.episodes"] = _pack_episodes(Path(config.sft.episodes).expanduser(), folder)
+    for plugin in (config.env.name, config.reward.function, *(stage.env for stage in config.stages)):
+        if plugin and ":" in plugin:
+            _pack_plugin(plugin, folder)
+    return with_values(config, values)
+
+
+def _pack_episodes(path: Path, folder: Path) -> str:
+    source = RunLayout(path).episodes if path.is_dir() else path
+    if not source.is_file():
+        raise InputError(f"sft.episodes: {source} does not exist. Name an episodes file or a run folder.")
+    return shutil.copyfile(source, folder / "demonstrations.jsonl").name
+
+
+def _pack_plugin(plugin: str, folder: Path) -> None:
+    top = plugin.partition(":")[0].partition(".")[0]
+    if top == PACKAGE.name:
+        return
+    if Path(top).is_dir():
+        for name, content in source_files(Path(top)).items():
+            (folder / top / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / top / name).write_bytes(content)
+    elif Path(f"{top}.py").is_file():
+        shutil.copyfile(f"{top}.py", folder / f"{top}.py")
+    else:
+        raise InputError(
+            f"{plugin}: a kernel gets only plug-ins in the working directory. Put {top}.py in {Path.cwd()}."
+        )

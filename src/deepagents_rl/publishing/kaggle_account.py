@@ -1,0 +1,171 @@
+"""The user's Kaggle account, through the official client. Every refusal becomes an error."""
+
+import io
+import json
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import requests
+
+from deepagents_rl.errors import DarlError
+from deepagents_rl.secrets import FILE_NAME
+
+T = TypeVar("T")
+
+POLL_S = 3.0
+REQUEST_S = 180.0
+_DATASET_WAIT_S = 600.0
+_SIGN_IN = (
+    "Run `kaggle auth login`, or save an API token from https://www.kaggle.com/settings as ~/.kaggle/access_token."
+)
+
+
+class KaggleUnreachable(DarlError):
+    """Kaggle did not answer, and may later."""
+
+
+class _Absent(DarlError):
+    """Kaggle answers alike for what does not exist and for what is someone else's."""
+
+
+class KernelStatus(NamedTuple):
+    state: str
+    message: str
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ("queued", "running", "cancel_requested")
+
+
+class KaggleAccount:
+    def __init__(self) -> None:
+        with redirect_stdout(io.StringIO()):  # the client prints a page of advice when it has no credentials
+            self._api = _call("sign in", _sign_in)
+        self.username: str = self._api.config_values["username"]
+
+    def push_kernel(self, folder: Path) -> str:
+        """Start the kernel, and give its address."""
+        reply = _call("push the kernel", lambda: self._api.kernels_push(str(folder)))
+        if reply.error:
+            raise DarlError(f"Kaggle refused the kernel: {reply.error.rstrip('.')}. Deal with that, and push again.")
+        if reply.invalid_dataset_sources:
+            raise DarlError(
+                f"Kaggle started the kernel without the datasets {', '.join(reply.invalid_dataset_sources)}. "
+                f"Cancel it at {reply.url}, check their names in kernel-metadata.json, and push again."
+            )
+        return reply.url
+
+    def status(self, kernel: str) -> KernelStatus | None:
+        """None if the kernel has never been pushed."""
+        try:
+            reply = _call(f"read the status of {kernel}", lambda: self._api.kernels_status(kernel))
+        except _Absent:
+            return None
+        return KernelStatus(reply.status.name.lower(), reply.failure_message or "")
+
+    def log(self, kernel: str) -> str:
+        """What a finished kernel printed."""
+        text = _call(f"read the log of {kernel}", lambda: self._api.kernels_logs(kernel))
+        try:
+            return "".join(entry["data"] for entry in json.loads(text))
+        except (ValueError, TypeError, KeyError):
+            return text
+
+    def download_output(self, kernel: str, folder: Path) -> None:
+        _call(
+            f"download the output of {kernel}",
+            lambda: self._api.kernels_output(kernel, str(folder), force=True),
+            limit_s=None,  # it may be gigabytes, and the client times each file's download by itself
+        )
+
+    def store_secrets(self, dataset: str, values: Mapping[str, str]) -> None:
+        """Make `values` the only version of a private dataset, and wait until a kernel would get it."""
+        before = self._describe(dataset)
+        if before and not before.is_private:
+            raise DarlError(
+                f"The Kaggle dataset {dataset} is public, so no secret was put in it. Delete it, and replace any "
+                "token that it held."
+            )
+        with tempfile.TemporaryDirectory() as folder:
+            metadata = {"id": dataset, "title": dataset.partition("/")[2], "licenses": [{"name": "other"}]}
+            Path(folder, "dataset-metadata.json").write_text(json.dumps(metadata))
+            Path(folder, FILE_NAME).write_text(json.dumps(dict(values)))
+
+            def upload() -> Any:
+                if before:
+                    return self._api.dataset_create_version(folder, "Update", quiet=True, delete_old_versions=True)
+                return self._api.dataset_create_new(folder, public=False, quiet=True)
+
+            if error := _call(f"update the dataset {dataset}", upload).error:
+                raise DarlError(f"Kaggle refused the dataset {dataset}: {error.rstrip('.')}. No kernel was started.")
+        self._await_version(dataset, before.current_version_number if before else 0)
+
+    def _await_version(self, dataset: str, old_version: int) -> None:
+        deadline = time.monotonic() + _DATASET_WAIT_S
+        state = "not there"
+        while state != "failed" and time.monotonic() < deadline:
+            if now := self._describe(dataset):
+                state = _call(f"read the status of {dataset}", lambda: self._api.dataset_status(dataset))
+                if state == "ready" and now.current_version_number > old_version:
+                    return
+            time.sleep(POLL_S)
+        raise DarlError(f"Kaggle has not taken the new secrets into {dataset} (its state: {state}). Push again.")
+
+    def _describe(self, dataset: str) -> Any:
+        from kagglesdk.datasets.types.dataset_api_service import ApiGetDatasetRequest
+
+        def ask() -> Any:
+            request = ApiGetDatasetRequest()
+            request.owner_slug, request.dataset_slug = dataset.split("/")
+            with self._api.build_kaggle_client() as client:
+                return client.datasets.dataset_api_client.get_dataset(request)
+
+        try:
+            return _call(f"read the dataset {dataset}", ask)
+        except _Absent:
+            return None
+
+
+def _sign_in() -> Any:
+    from kaggle.api.kaggle_api_extended import KaggleApi  # importing it already talks to Kaggle
+
+    api = KaggleApi()
+    try:
+        api.authenticate()
+    except SystemExit:
+        raise DarlError(f"Kaggle: you are not signed in. {_SIGN_IN}") from None
+    return api
+
+
+def _call(action: str, request: Callable[[], T], limit_s: float | None = REQUEST_S) -> T:
+    """The client has no time-outs, so the request runs in a thread that can be left behind."""
+    outcome: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(request())
+        except BaseException as error:  # noqa: BLE001 - raised again by `result`
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    failed = f"Kaggle: could not {action}"
+    try:
+        return outcome.result(limit_s)
+    except (requests.RequestException, TimeoutError, ValueError) as error:
+        cause = error if isinstance(error, requests.HTTPError) else error.__context__  # some become ValueError
+        status = cause.response.status_code if isinstance(cause, requests.HTTPError) else None
+        if status == 401:
+            raise DarlError(f"{failed}: your credentials were refused. {_SIGN_IN}") from error
+        if status in (403, 404):
+            raise _Absent(f"{failed}: it does not exist, or is not yours. Check kaggle.kernel.") from error
+        if status in (400, 409) or (status is None and not isinstance(error, OSError)):
+            raise DarlError(f"{failed}: {error}") from error
+        raise KaggleUnreachable(
+            f"{failed}: {str(error) or 'no answer'}. Check the connection, and try again."
+        ) from error
