@@ -25,14 +25,15 @@ def wait_until(condition, timeout_s=300):
 class ServerProcess:
     """`with ServerProcess(spec, folder) as server`: then `.url`, `.token`, `.output`, `.kill()` and `.start()`.
 
-    `tasks` is one spec or a list. With `token=None` the server makes its own.
+    `tasks` is one spec or a list. With `token=None` the server makes its own. `launcher` goes before the script.
     """
 
-    def __init__(self, tasks, folder, *arguments, token=TOKEN, env=None):
+    def __init__(self, tasks, folder, *arguments, token=TOKEN, env=None, launcher=()):
         specs = tasks if isinstance(tasks, list) else [tasks]
         self.state, self.log = Path(folder, "state"), Path(folder, "server.log")
         self.arguments = [*(f"--tasks={spec}" for spec in specs), f"--state={self.state}", *map(str, arguments)]
         self.token, self.port, self.process = token, 0, None
+        self._command = [sys.executable, *launcher, SCRIPT]
         self._env = os.environ | {"SWE_GRADER_TOKEN": token or ""} | (env or {})
 
     def __enter__(self):
@@ -59,7 +60,7 @@ class ServerProcess:
         self.log.touch()
         skipped = len(self.output)
         with self.log.open("ab") as log:
-            command = [sys.executable, SCRIPT, *self.arguments, f"--port={self.port}"]
+            command = [*self._command, *self.arguments, f"--port={self.port}"]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, stdin=subprocess.DEVNULL, env=self._env)
 
         def announced():

@@ -307,3 +307,11 @@ def test_close_ends_a_waiting_call(proxy, pool, waiting_for):
         assert statuses(grading.result(20)) == [Status.FAULT]
     finally:
         released.set()
+
+
+def test_during_prefetching_ready_gives_what_is_ready_so_far(tmp_path, caplog):
+    with Service(tmp_path) as earlier:
+        earlier.store.set_readiness(OTHER.fingerprint(), True, "")
+    with Service(tmp_path, prefetching=True) as service:
+        assert client_of(service.url, patience_s=0).ready([TASK, OTHER]) == [OTHER]
+    assert "1 of 2 tasks are not ready on the grader: bug-1 (still being prefetched)" in caplog.text

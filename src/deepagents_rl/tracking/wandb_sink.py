@@ -124,7 +124,7 @@ class WandbSink:
             reply = requests.post(
                 f"{self._opening.base_url}/graphql",
                 json={"query": "query Viewer { viewer { id } }"},
-                auth=(b"api", (self._opening.api_key or "").encode()),
+                auth=("api", self._opening.api_key or ""),
                 timeout=_PROBE_S,
                 allow_redirects=False,
             )

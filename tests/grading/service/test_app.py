@@ -113,6 +113,17 @@ def test_a_full_queue_takes_what_fits_and_still_serves_the_cache(service):
     assert [job["state"] for job in poll(service, job_ids(reply)[:3], 0.05)] == ["running", "running", "queued"]
 
 
+def test_too_many_waiting_calls_are_told_to_come_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(app, "MAX_WAITING", 1)
+    with Service(tmp_path) as service, ThreadPoolExecutor() as pool:
+        service.runner.gate.clear()
+        first = pool.submit(service.grade, "a")
+        service.runner.entered.wait()
+        second = service.grade("b")
+        service.runner.gate.set()
+        assert (first.result().status_code, second.status_code, service.grade("b").status_code) == (200, 429, 200)
+
+
 def test_the_request_rate_is_limited_but_not_by_strangers(tmp_path, monkeypatch):
     monkeypatch.setattr(app, "REQUEST_BURST", 2)
     monkeypatch.setattr(app, "REQUESTS_PER_S", 0)

@@ -40,6 +40,8 @@ from deepagents_rl.tasks.patches import patch_bytes
 
 REQUESTS_PER_S = 100
 REQUEST_BURST = 2000
+MAX_WAITING = 128
+"""Calls to `/grade`, each of which holds a connection for as long as its job takes."""
 
 _STATUS = {
     Problem.BAD_REQUEST: 400,
@@ -60,6 +62,7 @@ def create_app(catalog: Catalog, queue: JobQueue, token: str) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(GZipMiddleware, minimum_size=4096)
     guarded = [Depends(_Gate(token).admit)]
+    waiting = asyncio.Semaphore(MAX_WAITING)
 
     @app.exception_handler(Refused)
     @app.exception_handler(DarlError)
@@ -85,9 +88,12 @@ def create_app(catalog: Catalog, queue: JobQueue, token: str) -> FastAPI:
     @app.post("/grade", dependencies=guarded)
     async def grade(request: Request) -> Response:
         asked = await _read(request, GradeRequest)
-        [job] = await run_in_threadpool(submit, [JobRequest(**asked.model_dump())])
-        while job.state in ("queued", "running"):
-            [job] = await _wait(queue, [job.job_id], MAX_WAIT_S)
+        if waiting.locked():
+            raise Refused(Problem.BUSY, f"{MAX_WAITING} calls are waiting already. Try again shortly, or use /v1/jobs.")
+        async with waiting:
+            [job] = await run_in_threadpool(submit, [JobRequest(**asked.model_dump())])
+            while job.state in ("queued", "running"):
+                [job] = await _wait(queue, [job.job_id], MAX_WAIT_S)
         if job.verdict is None:
             raise Refused(Problem.BUSY, "The queue is full. Try again shortly.")
         return Response(job.verdict.to_json(), media_type="application/json")

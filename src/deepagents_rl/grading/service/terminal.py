@@ -3,11 +3,11 @@
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from deepagents_rl.grading.service.catalog import Catalog
@@ -35,7 +35,8 @@ class ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text = self.format(record)
         lines = text.split("\n") if record.exc_info else [text]
-        self._console.print(Text("\n".join(map(one_line, lines))), soft_wrap=True)
+        with suppress(OSError):  # a log file on a full disk must not stop grading
+            self._console.print(Text("\n".join(map(one_line, lines))), soft_wrap=True)
 
 
 class View:
@@ -52,10 +53,8 @@ class View:
 
     def render(self) -> RenderableType:
         activity = self._queue.activity()
-        table = Table(box=None, pad_edge=False, expand=True)
-        for name in ("task", "state", "seconds", "detail"):
-            justify = "right" if name == "seconds" else "left"
-            table.add_column(name, justify=justify, no_wrap=True, ratio=1 if name == "detail" else None)
+        columns = (Column("task", no_wrap=True), "state", Column("seconds", justify="right"))
+        table = Table(*columns, Column("detail", no_wrap=True, ratio=1), box=None, pad_edge=False, expand=True)
         for instance_id, seconds in activity.running:
             table.add_row(Text(one_line(instance_id)), Text("running", "cyan"), f"{seconds:.0f}")
         for verdict in reversed(activity.recent):

@@ -1,0 +1,40 @@
+import shutil
+
+import pytest
+
+from deepagents_rl.grading.base import Submission
+from deepagents_rl.tasks import load_tasks
+from tests.grading.server_process import ServerProcess
+from tests.grading.service.in_process import client_of
+from tests.standins.ngrok_edge import NgrokStandIn
+
+pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="the stand-in's certificate needs openssl")
+
+
+@pytest.fixture(scope="module")
+def edge(tmp_path_factory):
+    with NgrokStandIn(tmp_path_factory.mktemp("edge")) as running:
+        yield running
+
+
+def server_behind(edge, folder, authtoken):
+    return ServerProcess("sample", folder, "--tunnel=ngrok", env={"NGROK_AUTHTOKEN": authtoken}, launcher=edge.launcher)
+
+
+def test_the_printed_address_grades_through_the_sdks_tunnel(edge, tmp_path):
+    [task] = load_tasks("sample", limit=1)
+    with server_behind(edge, tmp_path, edge.authtoken) as server:
+        assert server.url == edge.url
+        assert client_of(edge.url).grade([Submission(task, task.patch)])[0].resolved
+        assert server.stop() == 0
+    assert "Traceback" not in server.output
+
+
+@pytest.mark.parametrize(("authtoken", "words"), [("a-mistyped-authtoken", "ERR_NGROK_107"), ("", "dashboard")])
+def test_a_wrong_or_missing_authtoken_is_explained_and_not_shown(edge, tmp_path, authtoken, words):
+    server = server_behind(edge, tmp_path, authtoken)
+    with pytest.raises(AssertionError, match=words), server:
+        pass
+    assert server.process.returncode == (1 if authtoken else 2)
+    assert "NGROK_AUTHTOKEN" in server.output
+    assert "mistyped" not in server.output and "Traceback" not in server.output
