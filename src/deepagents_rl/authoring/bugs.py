@@ -17,7 +17,8 @@ from deepagents_rl.records import Split
 from deepagents_rl.tasks.diffs import split_lines
 
 MAX_DROPPED_LINES = 6
-_SPLITS: tuple[Split, ...] = (*["train"] * 7, "eval", "test", "test")  # type: ignore[assignment]
+_SPLITS: tuple[Split, ...] = ("train", "train", "train", "train", "train", "train", "train", "eval", "test", "test")
+_NOT_BEHAVIOUR = (cst.Annotation, cst.Assert, cst.BaseParenthesizableWhitespace, cst.TrailingWhitespace, cst.EmptyLine)
 
 Coverage = Mapping[int, Sequence[int]]
 """For each line of a file, counted from 1, the tests that run it."""
@@ -31,8 +32,8 @@ class Bug:
     kinds: tuple[str, ...]
     functions: tuple[str, ...]
     edits: tuple[Edit, ...]
-    tests: frozenset[int]
-    """The tests that run the changed lines."""
+    tests: tuple[frozenset[int], ...]
+    """For each edit, the tests that run its lines."""
 
     @property
     def key(self) -> str:
@@ -86,7 +87,7 @@ def single_bugs(files: Iterable[tuple[PythonFile, Coverage]], seed: int) -> Iter
         if program not in seen:
             seen.add(program)
             edit = _edit(split_lines(site.module.code), split_lines(code), site.span.stop)
-            yield Bug(site.file, (site.kind,), (site.function,), (edit,), site.tests)
+            yield Bug(site.file, (site.kind,), (site.function,), (edit,), (site.tests,))
 
 
 def paired_bugs(singles: Sequence[Bug], seed: int) -> Iterator[Bug]:
@@ -106,7 +107,7 @@ def paired_bugs(singles: Sequence[Bug], seed: int) -> Iterator[Bug]:
         if used.isdisjoint((a, b)):
             used.update((a, b))
             functions = tuple(dict.fromkeys(a.functions + b.functions))
-            yield Bug(a.file, a.kinds + b.kinds, functions, a.edits + b.edits, a.tests | b.tests)
+            yield Bug(a.file, a.kinds + b.kinds, functions, a.edits + b.edits, a.tests + b.tests)
 
 
 def _edit(old: list[str], new: list[str], stop: int) -> Edit:
@@ -151,7 +152,7 @@ def _function_sites(file: PythonFile, name: str, function: Function, covered: Co
                 if tests := frozenset(test for line in lines for test in covered.get(line + offset, ())):
                     yield _Site(file, name, span, wrapper.module, kind, node, wrong, tests)
         for child in [node.body] if isinstance(node, cst.FunctionDef) else node.children:
-            if not isinstance(child, cst.Annotation | cst.Assert):
+            if not isinstance(child, _NOT_BEHAVIOUR):
                 yield from walk(child, statement)
 
     def lines_that_matter(node: cst.CSTNode, statement: cst.CSTNode, dropped: bool) -> range:

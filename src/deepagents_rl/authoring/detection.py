@@ -95,7 +95,7 @@ def detect_test_command(tree: Path) -> str:
     roots = [name for name in ("src", "lib") if any((tree / name).rglob("*.py"))]
     roots = [name for name in roots if not (tree / name / "__init__.py").exists()]
     # Always set, so that a test which starts another Python in this folder finds the project too.
-    command = f"PYTHONPATH={':'.join(roots) or '.'} python -m pytest -rA -p no:cacheprovider"
+    command = f"PYTHONPATH={':'.join(roots) or '.'} python -m pytest --tb=short -p no:cacheprovider"
     options = _configured_options(tree)
     kept = list(_wanted_options(options))
     return command if kept == options else f"{command} -o {shlex.quote('addopts=' + shlex.join(kept))}"

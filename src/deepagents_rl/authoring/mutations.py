@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import libcst as cst
-import libcst.matchers as m
 
 T = TypeVar("T")
 Wrong = Iterator[cst.CSTNode | cst.RemovalSentinel]
@@ -49,6 +48,8 @@ _LOOKALIKES = _both_ways(
     ("append", "extend"),
     ("union", "intersection"),
 ) | {"strip": "lstrip", "float": "int"}
+_STRICT_BUILTINS = ("isinstance", "issubclass", "getattr", "setattr", "hasattr", "super")
+"""Swapping their arguments only ever raises a TypeError that points at the line."""
 
 
 def _other_operator(node: Any, table: _Operators) -> Wrong:
@@ -74,10 +75,9 @@ def wrong_boundary(node: cst.CSTNode) -> Wrong:
 
 
 def wrong_operator(node: cst.CSTNode) -> Wrong:
-    text = m.SimpleString() | m.FormattedString() | m.ConcatenatedString()
-    on_text = m.BinaryOperation(left=text) | m.BinaryOperation(right=text) | m.AugAssign(value=text)
-    if isinstance(node, cst.BinaryOperation | cst.AugAssign) and not m.matches(node, on_text):
-        yield from _other_operator(node, _ARITHMETIC)
+    if isinstance(node, cst.BinaryOperation | cst.AugAssign):
+        on_text = any(isinstance(child, cst.BaseString) for child in node.children)
+        yield from _other_operator(node, {} if on_text else _ARITHMETIC)
 
 
 def swapped_and_or(node: cst.CSTNode) -> Wrong:
@@ -118,9 +118,7 @@ def wrong_function(node: cst.CSTNode) -> Wrong:
 
 
 def swapped_arguments(node: cst.CSTNode) -> Wrong:
-    # Swapping these builtins' arguments only ever raises a TypeError that points at the line.
-    strict = m.Name(m.MatchRegex("isinstance|issubclass|getattr|setattr|hasattr|super"))
-    if isinstance(node, cst.Call) and not m.matches(node.func, strict):
+    if isinstance(node, cst.Call) and not (isinstance(node.func, cst.Name) and node.func.value in _STRICT_BUILTINS):
         for at, (first, second) in enumerate(zip(node.args, node.args[1:], strict=False)):
             if not (first.keyword or first.star or second.keyword or second.star):
                 swapped = (first.with_changes(value=second.value), second.with_changes(value=first.value))
@@ -141,8 +139,7 @@ def dropped_argument(node: cst.CSTNode) -> Wrong:
 def dropped_call(node: cst.CSTNode) -> Wrong:
     """`x = f(y)` becomes `x = y`, and `return y.f()` becomes `return y`."""
     if isinstance(node, cst.Assign | cst.Return) and isinstance(call := node.value, cst.Call):
-        plain = m.Arg(value=~m.GeneratorExp(), keyword=None, star="")
-        if len(call.args) == 1 and m.matches(call.args[0], plain):
+        if len(call.args) == 1 and not (call.args[0].keyword or call.args[0].star):
             yield node.with_changes(value=_in_place_of(call, call.args[0].value))
         elif not call.args and isinstance(call.func, cst.Attribute):
             yield node.with_changes(value=_in_place_of(call, call.func.value))
@@ -164,9 +161,13 @@ def dropped_branch(node: cst.CSTNode) -> Wrong:
 
 
 def dropped_statement(node: cst.CSTNode) -> Wrong:
-    stores = m.Assign(targets=[m.AssignTarget(m.Attribute() | m.Subscript())])
-    if m.matches(node, m.SimpleStatementLine([m.Expr(m.Call()) | m.AugAssign() | stores])):
-        yield cst.RemoveFromParent()
+    """A call or an update. Without a plain assignment, the next use of its name would point at the gap."""
+    if isinstance(node, cst.SimpleStatementLine):
+        match node.body:
+            case [cst.Expr(value=cst.Call()) | cst.AugAssign()]:
+                yield cst.RemoveFromParent()
+            case [cst.Assign(targets=[cst.AssignTarget(target=cst.Attribute() | cst.Subscript())])]:
+                yield cst.RemoveFromParent()
 
 
 KINDS: dict[str, Callable[[cst.CSTNode], Wrong]] = {

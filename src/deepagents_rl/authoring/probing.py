@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
+from deepagents_rl.cache import digest
+from deepagents_rl.grading.bytecode import Bytecode
 from deepagents_rl.records import Record, Task
 from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.tasks import source_tree
 
 _PLUGIN = Path(__file__).with_name("pytest_probe.py")
 
@@ -52,9 +55,12 @@ def probe(sandbox: Sandbox, task: Task, timeout_s: float, *, coverage: bool = Fa
     with sandbox.workspace(task) as workspace:
         folder = workspace.scratch / "probe"
         folder.mkdir()
-        folder.chmod(0o777)  # the command may run as another user; the folder above is private
         shutil.copyfile(_PLUGIN, folder / "darl_probe.py")
-        (folder / "darl_probe.py").chmod(0o644)
+        # Compiling the test files takes about as long as running them.
+        bytecode = Bytecode(workspace, digest("probe", source_tree(task).name, task.python, task.requirements, command))
+        learning = not bytecode.known
+        bytecode.restore()
+        options |= {"PYTHONDONTWRITEBYTECODE": ""} if learning else {}
         result = workspace.run(f"export {variables}\n{command}", timeout_s=timeout_s, env=options)
         file = folder / "report.json"
         written = file.is_file() and file.resolve() == folder.parent.resolve() / "probe" / file.name
@@ -62,4 +68,6 @@ def probe(sandbox: Sandbox, task: Task, timeout_s: float, *, coverage: bool = Fa
             report = ProbeReport.model_validate_json(file.read_bytes()) if written else None
         except ValidationError:
             report = None
+        if learning and report and not report.uncollected:
+            bytecode.keep(but=())
     return Probe(report, result.timed_out, result.output)

@@ -18,7 +18,8 @@ def symptom(bug: Bug, planted: Planted) -> str:
     """The shortest test that fails, and its error. There is no traceback, since it would show the faulty line."""
     failure = min(planted.failures, key=lambda failure: (quotes_bug(failure.source, bug), len(failure.source)))
     others = len(planted.failures) - 1
-    parts = [f"The test `{failure.test[:_MAX_LINE_CHARS]}` fails" + (f", as do {others} more." if others > 1 else ".")]
+    more = f", as {'does' if others == 1 else 'do'} {others} more" if others else ""
+    parts = [f"The test `{failure.test[:_MAX_LINE_CHARS]}` fails{more}."]
     if not quotes_bug(failure.source, bug) and failure.source.count("\n") <= _MAX_TEST_LINES:
         parts.append(_fenced(failure.source, "python"))
     if error := _error(failure, bug):

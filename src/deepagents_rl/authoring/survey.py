@@ -6,16 +6,18 @@ import os
 import re
 import shlex
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from deepagents_rl.authoring.detection import detect_requirements, detect_test_command, name_of
-from deepagents_rl.authoring.probing import ProbeReport, probe
+from deepagents_rl.authoring.probing import ProbedTest, ProbeReport, probe
 from deepagents_rl.cache import build_once, cache_dir, digest
 from deepagents_rl.errors import DarlError, InputError
 from deepagents_rl.records import Task
@@ -28,7 +30,7 @@ from deepagents_rl.tasks.repositories import clean_commit, latest_commit
 log = logging.getLogger(__name__)
 
 SUITE_TIMEOUT_S = 3600
-_SECONDS_A_TASK = 3.0
+_SECONDS_A_TASK = 8.0
 """How long the tests chosen for one bug may take, as measured under coverage."""
 _ENOUGH_TESTS = 5
 _MAX_NAMED_TESTS = 20
@@ -45,29 +47,37 @@ class Project:
     notes: Path
     """Where results on this source and environment are kept, so that a second run picks up from the first."""
 
-    def command_for(self, tests: Iterable[int]) -> tuple[str, float]:
-        """A command that runs some of these tests, in whole files if they are quick, and how long it should take."""
-        wanted = [test for test in map(self.suite.tests.__getitem__, sorted(tests)) if test.passed]
-        file_seconds, function_seconds = Counter[str](), Counter[str]()
+    def command_for(self, groups: Iterable[frozenset[int]]) -> tuple[str, float]:
+        """A command that runs some tests of each group, and about how many seconds it takes."""
+        chosen = {target for group in groups for target in self._targets(group)}
+        chosen -= {target for target in chosen if "::" in target and target.partition("::")[0] in chosen}
+        start_up = self.suite.seconds - sum(test.seconds for test in self.suite.tests)
+        command = f"{self.template.test_cmd} {shlex.join(sorted(chosen))}"
+        return command, start_up + sum(self._seconds[target] for target in chosen)
+
+    def _targets(self, group: frozenset[int]) -> list[str]:
+        """Whole files if they are quick, since their other tests guard against a fix that breaks something else."""
+        tests = [self.suite.tests[number] for number in sorted(group)]
+        ranked = Counter(test.file for test in tests).most_common(2)
+        files = [file for file, _ in (ranked[:1] if ranked[0][1] >= _ENOUGH_TESTS else ranked)]
+        if sum(self._seconds[file] for file in files) <= _SECONDS_A_TASK:
+            return files
+        functions = sorted({_function_id(test) for test in tests}, key=lambda name: (self._seconds[name], name))
+        totals = accumulate(self._seconds[name] for name in functions[:_MAX_NAMED_TESTS])
+        return functions[: max(1, sum(total <= _SECONDS_A_TASK for total in totals))]
+
+    @cached_property
+    def _seconds(self) -> dict[str, float]:
+        """How long each file of tests, and each test function, takes."""
+        seconds: dict[str, float] = defaultdict(float)
         for test in self.suite.tests:
-            file_seconds[test.file] += test.seconds  # type: ignore[assignment]
-            function_seconds[_function_id(test.file, test.id)] += test.seconds  # type: ignore[assignment]
-        files = Counter(test.file for test in wanted).most_common(2)
-        chosen = [file for file, _ in (files[:1] if files and files[0][1] >= _ENOUGH_TESTS else files)]
-        seconds = float(sum(file_seconds[file] for file in chosen))
-        if seconds > _SECONDS_A_TASK:
-            functions = dict.fromkeys(_function_id(test.file, test.id) for test in wanted if test.file in chosen)
-            chosen, seconds = [], 0
-            for function in sorted(functions, key=function_seconds.__getitem__)[:_MAX_NAMED_TESTS]:
-                if not chosen or seconds + function_seconds[function] <= _SECONDS_A_TASK:
-                    chosen.append(function)
-                    seconds += function_seconds[function]
-        start_up = self.suite.seconds - sum(file_seconds.values())
-        return f"{self.template.test_cmd} {shlex.join(sorted(chosen))}", start_up + seconds
+            seconds[test.file] += test.seconds
+            seconds[_function_id(test)] += test.seconds
+        return seconds
 
 
-def _function_id(file: str, test_id: str) -> str:
-    return f"{file}::{test_id.partition('::')[2].partition('[')[0]}"
+def _function_id(test: ProbedTest) -> str:
+    return f"{test.file}::{test.id.partition('::')[2].partition('[')[0]}"
 
 
 def open_project(repo: str, sandbox: Sandbox, requirements: Sequence[str], test_cmd: str | None) -> Project:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,6 @@ from uv import find_uv_bin
 from deepagents_rl.cache import build_once, cache_dir, digest, locked
 from deepagents_rl.errors import Fault, InputError
 from deepagents_rl.records import Task
-from deepagents_rl.secrets import SECRET_NAMES
 from deepagents_rl.tasks import fields
 from deepagents_rl.tasks.index import Indexes, pip_indexes, uv_indexes
 from deepagents_rl.tasks.metadata import project_name
@@ -25,6 +25,9 @@ from deepagents_rl.tasks.sources import source_tree
 log = logging.getLogger(__name__)
 
 _BUILD_TIMEOUT_S = 3600
+_UNWANTED_VARIABLE = re.compile(
+    r"VIRTUAL_ENV|PYTHON\w+|UV_(?:SYSTEM_PYTHON|PYTHON|CONSTRAINT|OVERRIDE)|(?!UV_)\w*(?:TOKEN|SECRET|PASSWORD|_KEY)\w*"
+)
 _PREFIXES_FILE = "base-prefixes.json"
 _PRINT_PREFIXES = "import json, sys; print(json.dumps([sys.base_prefix, sys.base_exec_prefix]))"
 
@@ -133,8 +136,7 @@ def _from_pyenv(version: str) -> Path | None:
 def _uv_settings() -> tuple[dict[str, str], list[str]]:
     """uv's environment and flags. It reads its own settings but not pip's; addresses may hold passwords."""
     # A requirement with no wheel runs its build script, which has no business with our tokens.
-    unwanted = (*SECRET_NAMES, "VIRTUAL_ENV", "PYTHONPATH", "PYTHONHOME", "PYTHONPYCACHEPREFIX", "UV_SYSTEM_PYTHON")
-    variables = {k: v for k, v in os.environ.items() if k not in unwanted} | {"NO_COLOR": "1"}
+    variables = {k: v for k, v in os.environ.items() if not _UNWANTED_VARIABLE.fullmatch(k)} | {"NO_COLOR": "1"}
     if uv_indexes() != Indexes():
         return variables, []
     pip = pip_indexes()

@@ -15,7 +15,7 @@ from typing import IO
 from urllib.parse import unquote, urljoin, urlsplit
 
 import requests
-from packaging.utils import InvalidSdistFilename, parse_sdist_filename
+from packaging.utils import InvalidSdistFilename, canonicalize_version, parse_sdist_filename
 from packaging.version import Version
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
@@ -49,7 +49,7 @@ def release_tree(sdist: str, trees: Path) -> Path:
             _check_hash(url, archive, sdist)
             unpack(archive, TreeWriter(draft, sdist))
 
-    return build_once(trees / digest("sdist", name, str(version)), fetch)
+    return build_once(trees / digest("sdist", name, canonicalize_version(version)), fetch)
 
 
 class _Links(HTMLParser):

@@ -62,7 +62,6 @@ def task_from_row(row: Mapping[str, Any], where: str, base: Path | None = None) 
             "owner/name. A folder is given relative to the task file."
         )
     if _is_swesmith(row, values):
-        extra["harness"] = "swesmith"
         values["setup_patch"], values["patch"] = values["patch"], reverse_patch(values["patch"])
     return Task(**values, extra=extra)
 

@@ -1,5 +1,6 @@
 """Writing out files that came from elsewhere: within limits, and never outside their folder."""
 
+import os
 import shutil
 from pathlib import Path
 from typing import IO
@@ -42,7 +43,7 @@ class TreeWriter:
 
     def _target(self, path: str) -> Path:
         parts = path.split("/")
-        too_long = len(path.encode(errors="surrogateescape")) > MAX_PATH_BYTES or max(map(len, parts)) > 255
+        too_long = len(os.fsencode(path)) > MAX_PATH_BYTES or any(len(os.fsencode(part)) > 255 for part in parts)
         if too_long or "\0" in path or any(part.lower() in ("", ".", "..", ".git") for part in parts):
             raise self._unsafe(path)
         folder = self.root

@@ -1,0 +1,19 @@
+import pytest
+
+from deepagents_rl.config import Config
+from deepagents_rl.grading.runner import open_runner
+from deepagents_rl.sandbox import Sandbox
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    sandbox = Sandbox(Config().sandbox)
+    if not sandbox.can_execute:
+        pytest.skip(sandbox.explanation)
+    return sandbox
+
+
+@pytest.fixture(scope="module")
+def runner(sandbox):
+    with open_runner(Config().grader, sandbox) as runner:
+        yield runner
