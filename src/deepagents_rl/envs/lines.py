@@ -26,7 +26,7 @@ def replace_lines(text: str, span: range, lines: Sequence[str]) -> str:
     usual = "\r\n" if 2 * text.count("\r\n") > text.count("\n") else "\n"
     ended = [line + "\n" for line in text.split("\n")]
     ended[-1] = ended[-1][:-1] + usual
-    kept = defaultdict(deque[str])
+    kept: dict[str, deque[str]] = defaultdict(deque)
     for line in ended[span.start : span.stop]:
         kept[_bare(line)].append(line)
     ended[span.start : span.stop] = [kept[line].popleft() if kept[line] else line + usual for line in lines]

@@ -14,8 +14,10 @@ from deepagents_rl.envs.pivot.matching import match_answer
 from deepagents_rl.envs.pivot.rows import read_pivot
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import ToolCall
+from deepagents_rl.tasks import hub
 from tests.envs.answering import outcome_of, prompt_of
 from tests.envs.playing import call, environment, play_turns
+from tests.standins.hub_datasets import HubDatasets
 from tests.tasks.factory import write_tasks
 
 COMMAND = "cd /repo && pytest tests/test_a.py -x"
@@ -182,6 +184,20 @@ def test_a_held_out_tenth_shares_no_problem_with_training(tmp_path):
     assert not {problem for problem, _ in train} & {problem for problem, _ in held_out}
     assert 4 <= len(held_out) == len(set(held_out)) <= 24
     assert len(train) + 2 * len(held_out) == 240
+
+
+@pytest.mark.parametrize("split", [":train", ""])
+def test_a_hub_set_is_streamed_and_held_out_from_its_train_split(monkeypatch, split):
+    monkeypatch.setattr(hub, "STREAM_OVER_BYTES", 1000)
+    monkeypatch.setattr(hub, "_BLOCK_BYTES", 8192)
+    data = "".join(json.dumps(row(n)) + "\n" for n in range(2000)).encode()
+    train, held_out = f"hf:org/pivots{split}", "hf:org/pivots:heldout"
+    env = environment("env.name=pivot", f"tasks.train={train}", f"tasks.eval={held_out}", "env.pivot.max_rows=60")
+    with HubDatasets() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        server.publish("org/pivots", {"train.jsonl": data})
+        assert (len(env.load_tasks(train)), len(env.load_tasks(held_out, limit=4))) == (60, 4)
+        assert server.bytes_served < len(data) / 5
 
 
 @pytest.mark.parametrize("ids", [{}, {"metadata": None}, {"metadata": None, "trajectory_id": None}])

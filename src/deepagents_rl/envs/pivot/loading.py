@@ -54,11 +54,11 @@ def pivot_of(task: Task) -> Pivot:
 
 def _side(spec: str, config: Config) -> Iterator[tuple[Task, Pivot]]:
     """The rows on this spec's side of the held-out tenth, or all of them if the run holds out no such tenth."""
-    wants_held_out, source = spec.endswith(HELD_OUT), _source(spec)
+    wants_held_out = spec.endswith(HELD_OUT)
     others = (other for other in (config.tasks.eval, config.tasks.test) if other and other.endswith(HELD_OUT))
-    divided = wants_held_out or any(_source(other) == source for other in others)
+    divided = wants_held_out or any(_source(other) == _source(spec) for other in others)
     trajectories: set[tuple[str, ...]] = set()
-    for where, row in iter_rows(source):
+    for where, row in iter_rows(_source(spec) if wants_held_out else spec):
         pivot = read_pivot(row, where)
         if divided and _is_held_out(pivot) != wants_held_out:
             continue
@@ -72,7 +72,7 @@ def _side(spec: str, config: Config) -> Iterator[tuple[Task, Pivot]]:
 
 def _source(spec: str) -> str:
     name = spec.removesuffix(HELD_OUT)
-    return f"{name}:train" if name.startswith(HUB_PREFIX) and name.count(":") == 1 and name != spec else name
+    return f"{name}:train" if name.startswith(HUB_PREFIX) and name.count(":") == 1 else name
 
 
 def _is_held_out(pivot: Pivot) -> bool:

@@ -138,7 +138,7 @@ def _message(item: Mapping[str, Any], *, opening: bool) -> Message:
         raise ValueError(f"cannot read an item of type {kind!r} with role {role!r}")
     if role in ("system", "developer"):
         role = "system" if opening else "user"
-    return Message(role=role, content=_text(item.get("content")))
+    return Message.model_validate({"role": role, "content": _text(item.get("content"))})
 
 
 def _text(content: Any) -> str:

@@ -13,7 +13,7 @@ _START = re.compile(r"\[start of (.+)\]")
 def listed_files(text: str) -> dict[str, str]:
     """The files between `[start of path]` and `[end of path]`, without their line numbers."""
     files: dict[str, str] = {}
-    path, body = None, []
+    path, body = None, list[str]()
     # An issue may quote a listing. No numbered line can be `<code>`, so the last one opens the real files.
     for line in text.rpartition("\n<code>\n")[2].split("\n"):
         if path is None:
