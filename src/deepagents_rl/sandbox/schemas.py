@@ -8,9 +8,9 @@ from typing import Any
 _TYPES = {str: "string", int: "integer", bool: "boolean"}
 
 
-def _schema(name: str, description: str, required: tuple[str, ...], **optional: type) -> dict[str, Any]:
-    arguments = dict.fromkeys(required, str) | optional
-    properties = {argument: {"type": _TYPES[kind]} for argument, kind in arguments.items()}
+def _schema(name: str, description: str, required: tuple[str, ...], **defaults: object) -> dict[str, Any]:
+    properties: dict[str, Any] = {argument: {"type": "string"} for argument in required}
+    properties |= {argument: {"type": _TYPES[type(value)], "default": value} for argument, value in defaults.items()}
     parameters = {"type": "object", "properties": properties, "required": list(required)}
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
@@ -18,13 +18,13 @@ def _schema(name: str, description: str, required: tuple[str, ...], **optional: 
 TOOL_SCHEMAS = {
     schema["function"]["name"]: schema
     for schema in (
-        _schema("ls", "List a folder.", (), path=str),
-        _schema("glob", "Find files by name, such as *.py.", ("pattern",), path=str),
-        _schema("grep", "Find literal text in files.", ("pattern",), path=str),
-        _schema("read_file", "Read a file's lines.", ("file_path",), offset=int, limit=int),
+        _schema("ls", "List a folder.", (), path="/"),
+        _schema("glob", "Find files by name, such as *.py.", ("pattern",), path="/"),
+        _schema("grep", "Find literal text in files.", ("pattern",), path="/"),
+        _schema("read_file", "Read a file's lines.", ("file_path",), offset=0, limit=200),
         _schema("write_file", "Write a whole file.", ("file_path", "content")),
         _schema(
-            "edit_file", "Replace exact text in a file.", ("file_path", "old_string", "new_string"), replace_all=bool
+            "edit_file", "Replace exact text in a file.", ("file_path", "old_string", "new_string"), replace_all=False
         ),
         _schema("execute", "Run a shell command in the repository.", ("command",)),
     )

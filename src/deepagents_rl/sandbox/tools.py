@@ -13,7 +13,7 @@ from deepagents_rl.errors import Fault
 from deepagents_rl.records import Record, ToolCall
 from deepagents_rl.sandbox import editing
 from deepagents_rl.sandbox.baseline import folders_above
-from deepagents_rl.sandbox.commands import CommandResult, shorten
+from deepagents_rl.sandbox.commands import shorten
 from deepagents_rl.sandbox.diffing import is_litter
 from deepagents_rl.sandbox.paths import Mistake, files_under, locate, matching
 from deepagents_rl.sandbox.schemas import TOOL_NAMES, TOOL_SCHEMAS
@@ -106,7 +106,8 @@ class Toolbox:
     def _execute(self, command: str) -> ToolResult:
         if not command.strip():
             raise Mistake("The command is empty.")
-        result = execute(self.workspace, command, max(self.max_chars - 2 * _FOOTER, _FOOTER))
+        room = max(self.max_chars - 2 * _FOOTER, _FOOTER)
+        result = self.workspace.run(command, env=self.workspace.import_path(), max_output=room)
         status = f"[exit code {result.exit_code}]" if result.exit_code and not result.limit else ""
         text = "\n".join(filter(None, (result.output.rstrip(), status))) or "[no output]"
         return ToolResult(text=text, ok=result.exit_code == 0)
@@ -136,13 +137,6 @@ def blaming_the_model(workspace: Workspace) -> Iterator[None]:
             if error.errno in _OUR_TROUBLE:
                 raise Fault(f"A tool failed in {workspace.root}: {error.strerror}. Check the disk.") from error
             raise Mistake(f"{error.strerror}.") from error
-
-
-def execute(workspace: Workspace, command: str, max_output: int, timeout_s: float | None = None) -> CommandResult:
-    """Run a command of the model's. The project is not installed, so its folders go on Python's path."""
-    folders = [workspace.root / name for name in ("src", "") if os.path.isdir(workspace.root / name)]
-    env = {"PYTHONPATH": ":".join(map(workspace.inside, folders))}
-    return workspace.run(command, env=env, max_output=max_output, timeout_s=timeout_s)
 
 
 def list_folder(workspace: Workspace, path: str) -> list[str]:

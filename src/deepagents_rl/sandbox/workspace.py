@@ -1,5 +1,6 @@
 """One episode's copy of a repository."""
 
+import os
 import threading
 from collections.abc import Mapping
 from functools import cached_property
@@ -46,6 +47,11 @@ class Workspace:
     def inside(self, path: Path) -> str:
         """The name by which commands know a path under `root` or `scratch`."""
         return self._commands.inside(self._slot, path)
+
+    def import_path(self) -> dict[str, str]:
+        """An `env` for `run` in which the project can be imported, though it is not installed."""
+        folders = [self.root / name for name in ("src", "") if os.path.isdir(self.root / name)]
+        return {"PYTHONPATH": ":".join(map(self.inside, folders))}
 
     def original(self, path: str) -> bytes | None:
         """A file as it was at the start."""

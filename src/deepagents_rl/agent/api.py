@@ -1,0 +1,131 @@
+"""A policy whose model is behind an OpenAI-compatible server. It has no token ids, so it cannot be trained."""
+
+import json
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import takewhile
+from typing import Any
+
+from deepagents_rl.agent.api_client import ApiClient, Function
+from deepagents_rl.agent.budget import estimate_prompt, estimate_tokens
+from deepagents_rl.agent.policy import Conversation, Job, Reply
+from deepagents_rl.envs.base import Prompt
+from deepagents_rl.envs.tool_calls import format_call
+from deepagents_rl.records import Message, ToolCall
+
+_FULL = 2**62
+"""The length of a conversation that the server has found too long: past any budget."""
+
+
+class ApiPolicy:
+    batch_size = 4
+    context_length = None
+    count = staticmethod(estimate_tokens)
+    measure = staticmethod(estimate_prompt)
+
+    def __init__(self, base_url: str, model: str, api_key: str | None = None) -> None:
+        self._client = ApiClient(base_url, model, api_key)
+
+    @contextmanager
+    def converse(self, jobs: Sequence[Job]) -> Iterator[Sequence[Conversation]]:
+        stopped = threading.Event()
+        try:
+            yield [_Chat(self._client, job, stopped) for job in jobs]
+        finally:
+            stopped.set()
+
+
+class _Chat:
+    def __init__(self, client: ApiClient, job: Job, stopped: threading.Event) -> None:
+        self.client, self.job, self.stopped = client, job, stopped
+        self.prompt = Prompt(messages=())
+        self.history: list[Message] = []
+        self.length = 0
+
+    def begin(self, prompt: Prompt) -> None:
+        self.prompt, self.history, self.length = prompt, list(prompt.messages), estimate_prompt(prompt)
+
+    def reply(self, max_tokens: int) -> Reply | None:
+        job = self.job
+        request = {"messages": _on_the_wire(self.history), "max_tokens": max_tokens, "temperature": job.temperature}
+        if job.temperature:
+            request["seed"] = (job.seed + len(self.history)) % 2**31
+        if job.top_p < 1:
+            request["top_p"] = job.top_p
+        if self.prompt.tools:
+            request["tools"] = self.prompt.tools
+        if self.prompt.stop_texts:
+            request["stop"] = self.prompt.stop_texts[:4]
+        if (completion := self.client.complete(request, self.stopped)) is None:
+            self.length = _FULL
+            return None
+
+        choice, usage = completion.choices[0], completion.usage
+        said, cut_off = choice.message.content or "", choice.finish_reason == "length"
+        if not isinstance(said, str):
+            said = "".join(str(part.get("text", "")) for part in said if part.get("type") == "text")
+        calls = [_read(call.function) for call in choice.message.tool_calls or ()]
+        written = [call if isinstance(call, str) else format_call(call) for call in calls]
+        if cut_off and calls:  # a server may close the JSON of a call that the model never finished
+            written[-1] = written[-1].removesuffix("\n</tool_call>").rstrip('"}] ')
+        text = "\n".join(filter(None, [said, *written]))
+        whole = tuple(call for call in calls if isinstance(call, ToolCall))
+        native = len(whole) == len(calls) and not cut_off
+        self.history.append(Message(role="assistant", content=said if native else text, calls=whole if native else ()))
+        n_tokens = (usage and usage.completion_tokens) or estimate_tokens(text)
+        self.length = ((usage and usage.prompt_tokens) or self.length) + n_tokens
+        return Reply(text, n_tokens, cut_off)
+
+    def force(self, text: str) -> None:
+        self.observe([Message(role="assistant", content=text)])
+
+    def observe(self, messages: Sequence[Message]) -> None:
+        self.history += messages
+        self.length += sum(estimate_tokens(message.content) + 4 for message in messages)
+
+    def close(self) -> None:
+        return None
+
+
+def _read(function: Function) -> ToolCall | str:
+    """The call, or its text if its arguments are no JSON object: mending or refusing it is the parser's job."""
+    name, arguments = function.name or "", function.arguments or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    if isinstance(arguments, dict):
+        return ToolCall(name=name, arguments=arguments)
+    raw = function.arguments if isinstance(function.arguments, str) else json.dumps(arguments)
+    return f'<tool_call>\n{{"name": {json.dumps(name)}, "arguments": {raw}}}\n</tool_call>'
+
+
+def _on_the_wire(history: Sequence[Message]) -> list[dict[str, Any]]:
+    """Servers insist that calls and results pair up. Where they do not, both are sent as plain text."""
+    wire: list[dict[str, Any]] = []
+    awaited: list[str] = []
+    for index, message in enumerate(history):
+        role, content = message.role, message.content
+        results = list(takewhile(lambda later: later.role == "tool", history[index + 1 :]))
+        if role == "tool" and awaited:
+            wire.append({"role": role, "content": content, "tool_call_id": awaited.pop(0)})
+        elif message.calls and len(results) == len(message.calls):
+            awaited = [f"c{index:05}{n:03}" for n in range(len(message.calls))]  # Mistral's templates want nine
+            calls = [
+                {
+                    "id": id_,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+                }
+                for id_, call in zip(awaited, message.calls, strict=True)
+            ]
+            wire.append({"role": role, "content": content, "tool_calls": calls})
+        else:
+            content = "\n".join(filter(None, [content, *map(format_call, message.calls)]))
+            if role == "tool":
+                role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+            if wire and wire[-1]["role"] == role:  # some templates insist that roles alternate
+                wire[-1]["content"] += f"\n{content}"
+            else:
+                wire.append({"role": role, "content": content})
+    return wire

@@ -1,0 +1,109 @@
+"""Putting a model to work on the user's own repository, and choosing among its tries."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from deepagents_rl.agent.loop import TurnListener, play
+from deepagents_rl.agent.policy import Job, Policy
+from deepagents_rl.authoring.detection import detect_requirements
+from deepagents_rl.envs.base import Environment
+from deepagents_rl.errors import DarlError, Fault, InputError
+from deepagents_rl.records import Record, Task
+from deepagents_rl.sandbox import OVERSIZE_PATCH, CommandResult, Sandbox
+from deepagents_rl.tasks import fields, source_tree
+from deepagents_rl.tasks.patches import PatchError, is_test_path, parse_patch
+
+log = logging.getLogger(__name__)
+
+_NOT_RUNNABLE = (126, 127)
+
+
+class Candidate(Record):
+    sample: int
+    patch: str
+    passed: bool | None = None
+    """None without a test command."""
+
+
+def repository_task(
+    repo: str | Path, issue: str, test_cmd: str | None = None, requirements: Sequence[str] | None = None
+) -> Task:
+    """A task on a folder as it is now, or on a git URL. Tests get the declared packages by default."""
+    if not issue.strip():
+        raise InputError("The issue is empty. Say what is wrong, in quotes.")
+    folder = Path(repo).expanduser()
+    if not folder.is_dir() and not fields.git_url(str(repo)):
+        raise InputError(f"{fields.without_password(str(repo))} is not a folder, a git URL or owner/name.")
+    source = str(folder.resolve() if folder.is_dir() else repo)
+    task = Task(instance_id="solve", problem_statement=issue, repo=source, test_cmd=(test_cmd or "").strip() or None)
+    if task.test_cmd and requirements is None:
+        requirements = [*detect_requirements(source_tree(task)), "pytest"]
+    return task.replace(requirements=tuple(requirements or ()))
+
+
+def check_test_command(sandbox: Sandbox, task: Task, timeout_s: float) -> None:
+    """Run the tests on the untouched repository, so that a useless command is known before a model is paid for."""
+    if not sandbox.can_execute:
+        raise DarlError(f"--test-cmd cannot be run. {sandbox.explanation}")
+    result = _test(sandbox, task, "", timeout_s)
+    if result.exit_code in _NOT_RUNNABLE:
+        raise InputError(
+            f"--test-cmd cannot run in the sandbox: {result.output.strip()[-300:]!r}. "
+            "Name the packages that it needs with --requirement."
+        )
+    if result.exit_code == 0:
+        log.warning("--test-cmd passes already, so it can only show that a patch breaks nothing.")
+    else:
+        log.info("Before any patch, --test-cmd fails: %r", result.output.strip().rpartition("\n")[2][-200:])
+
+
+def solve(
+    env: Environment, policy: Policy, task: Task, samples: int, on_turn: TurnListener | None = None
+) -> Candidate | None:
+    """The best of several tries, or None if none changed anything. The first try is greedy.
+
+    A patch that passes comes first, then the one that most tries agree on, then the shortest.
+    """
+    train = env.config.train
+    jobs = [Job(task, train.seed + n, train.temperature if n else 0.0, train.top_p, sample=n) for n in range(samples)]
+    attempts = list(play(env, policy, jobs, on_turn))
+    if all(attempt.outcome is None for attempt in attempts):
+        raise Fault(attempts[0].episode.error)
+    candidates: dict[str, Candidate] = {}
+    votes: Counter[str] = Counter()
+    for sample, attempt in enumerate(attempts):
+        patch = attempt.outcome.patch if attempt.outcome else ""
+        if patch in ("", OVERSIZE_PATCH):
+            result = attempt.episode.error or ("its patch is too large" if patch else "no change")
+        else:
+            votes[patch] += 1
+            if patch not in candidates:
+                candidates[patch] = Candidate(sample=sample, patch=patch, passed=_passes(env, task, patch))
+            result = {None: "a patch", True: "a patch that passes", False: "a patch that fails"}[
+                candidates[patch].passed
+            ]
+        log.info("Try %d (%s): %s", sample + 1, attempt.episode.stop, result)
+    return min(candidates.values(), key=lambda c: (not c.passed, -votes[c.patch], len(c.patch)), default=None)
+
+
+def _passes(env: Environment, task: Task, patch: str) -> bool | None:
+    if not task.test_cmd:
+        return None
+    # The user's tests judge the patch as they were written: weakening them is the easiest way to pass.
+    files = [
+        file for file in parse_patch(patch) if not any(map(is_test_path, filter(None, (file.old_path, file.new_path))))
+    ]
+    try:
+        return (
+            _test(env.sandbox, task, "".join(file.text for file in files), env.config.grader.timeout_s).exit_code == 0
+        )
+    except PatchError:
+        return False
+
+
+def _test(sandbox: Sandbox, task: Task, patch: str, timeout_s: float) -> CommandResult:
+    with sandbox.workspace(task) as workspace:
+        workspace.apply(patch)
+        return workspace.run(task.test_cmd or "", timeout_s=timeout_s, env=workspace.import_path(), max_output=4000)

@@ -1,0 +1,127 @@
+import threading
+
+import pytest
+
+from deepagents_rl.agent import api_client
+from deepagents_rl.agent.api import ApiPolicy
+from deepagents_rl.agent.loop import play
+from deepagents_rl.agent.policy import Job
+from deepagents_rl.config import Config, with_values
+from deepagents_rl.envs import make_env
+from deepagents_rl.envs.base import Prompt
+from deepagents_rl.errors import Fault, InputError
+from deepagents_rl.records import Stop
+from deepagents_rl.sandbox import Sandbox
+from tests.standins.loopback import Reply
+from tests.standins.openai_server import OpenAIServer, calling, raw_call, refusal
+from tests.tasks.factory import make_task
+
+FIX = calling("edit_file", file_path="calc.py", old_string="a - b", new_string="a + b")
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(api_client, "FIRST_WAIT_S", 0.001)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    task, sandbox = make_task(tmp_path_factory.mktemp("api"), test_cmd=None), Sandbox(Config().sandbox)
+
+    def run(server, key=None, model="stand-in", settings=None):
+        env = make_env(with_values(Config(), settings or {}), sandbox)
+        return next(play(env, ApiPolicy(f" {server.base_url}/ ", model, key), [Job(task)]))
+
+    return run
+
+
+@pytest.mark.parametrize("forced", [False, True])
+def test_native_calls_go_through_the_one_parser(run, forced):
+    with OpenAIServer([calling("read_file", file_path="calc.py"), FIX], key="sk-1") as server:
+        attempt = run(server, "sk-1\n", settings={"env.force_first_tool": forced})
+    assert (attempt.episode.stop, attempt.tokens) == (Stop.FINISHED, None)
+    assert "+    return a + b" in attempt.outcome.patch
+    turn = attempt.episode.turns[-2]
+    assert turn.text.startswith("<tool_call>") and (turn.input_tokens, turn.output_tokens) == (700, 20)
+    last = server.requests[-1].json()
+    assert [message["role"] for message in last["messages"][-2:]] == ["assistant", "tool"]
+    assert len(last["tools"]) == 7 and last["temperature"] == 0
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        '```json\n{"name": "write_file", "arguments": {"file_path": "a.txt", "content": "x"}}\n```',
+        raw_call("write_file", "{'file_path': 'a.txt', 'content': 'x'}"),
+        raw_call("write_file", {"file_path": "a.txt", "content": "x"}),
+        calling("write_file", file_path="a.txt", content="x") | {"content": '{"name": "ls", "arguments": {}}'},
+        calling("write_file", file_path="a.txt", content="x") | {"content": [{"type": "text", "text": "Now."}]},
+    ],
+)
+def test_sloppy_replies_are_executed_and_leave_a_valid_history(run, answer):
+    with OpenAIServer([answer]) as server:
+        attempt = run(server)
+    assert attempt.episode.stop is Stop.FINISHED and "b/a.txt" in attempt.outcome.patch
+
+
+@pytest.mark.parametrize("ending", ["", '"}'])
+def test_a_cut_off_call_is_not_run_even_if_the_server_closed_it(run, ending):
+    cut = raw_call("write_file", '{"file_path": "calc.py", "content": "def ad' + ending) | {"finish_reason": "length"}
+    with OpenAIServer([cut]) as server:
+        attempt = run(server)
+    assert [turn.cut_off for turn in attempt.episode.turns] == [True, False]
+    assert attempt.outcome.patch == ""
+
+
+def test_a_full_context_is_a_budget(run):
+    with OpenAIServer([FIX, refusal(400, "This model's maximum context length is 2048 tokens.")]) as server:
+        attempt = run(server)
+    assert attempt.episode.stop is Stop.MAX_TOKENS and "a + b" in attempt.outcome.patch
+
+
+def test_an_outage_is_waited_out_and_then_a_fault(run):
+    with OpenAIServer(
+        [refusal(429, "slow down", {"Retry-After": "0"}), Reply(b"<html>"), Reply({"choices": []}), FIX]
+    ) as server:
+        server.fail("POST", 503, times=1)
+        assert "a + b" in run(server).outcome.patch
+        server.fail("POST", "lost")
+        attempt = run(server)
+    assert (attempt.episode.stop, attempt.outcome) == (Stop.FAULT, None)
+    assert "failed 6 times" in attempt.episode.error
+
+
+def test_parameters_that_a_model_refuses_are_renamed_or_dropped(run):
+    def picky(body):
+        refused = [name for name in ("max_tokens", "stop") if name in body]
+        return refusal(400, f"Unsupported parameter: '{refused[0]}'") if refused else "Done."
+
+    with OpenAIServer(picky) as server:
+        assert run(server).episode.stop is Stop.FINISHED
+    assert server.requests[-1].json()["max_completion_tokens"] == Config().env.max_turn_tokens
+
+
+@pytest.mark.parametrize(
+    ("key", "model", "advice"), [("sk-bad", "stand-in", "OPENAI_API_KEY"), ("sk-1", "x", "model.id")]
+)
+def test_a_wrong_key_or_model_is_not_tried_again(run, key, model, advice):
+    with OpenAIServer(key="sk-1") as server:
+        error = run(server, key, model).episode.error
+    assert len(server.requests) == 1 and advice in error and key not in error
+
+
+@pytest.mark.parametrize("url", ["localhost:8000", "http://", "http://user:pw@127.0.0.1/v1", "http://127.0.0.1:port"])
+def test_unusable_addresses(url):
+    with pytest.raises(InputError, match="--base-url"):
+        ApiPolicy(url, "model")
+
+
+def test_leaving_ends_a_waiting_reply(tmp_path):
+    with OpenAIServer() as server:
+        server.fail("POST", "hang")
+        conversing = ApiPolicy(server.base_url, "stand-in").converse([Job(make_task(tmp_path))])
+        (chat,) = conversing.__enter__()
+        chat.begin(Prompt(messages=()))
+        threading.Timer(0.2, conversing.__exit__, (None, None, None)).start()
+        with pytest.raises(Fault, match="stopped"):
+            chat.reply(10)
