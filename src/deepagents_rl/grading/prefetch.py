@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from deepagents_rl.errors import DarlError
 from deepagents_rl.grading.results import baseline_problem
 from deepagents_rl.grading.runner import Progress, Runner
-from deepagents_rl.records import Record, Status, Task
+from deepagents_rl.records import Record, Task
 
 
 class Readiness(Record):
@@ -31,11 +31,8 @@ def prefetch(runner: Runner, tasks: Iterable[Task], *, max_seconds: float, progr
 
 
 def _try_out(runner: Runner, task: Task, max_seconds: float) -> tuple[str, float]:
-    too_slow = f"Its tests take more than {max_seconds:g} s."
-    if not task.patch.strip():
-        run = runner.run_tests(task, "", max_seconds)
-        return too_slow if run.timed_out else baseline_problem(task, run) or "", run.seconds
-    verdict = runner.run(task, task.patch, max_seconds)
-    if verdict.status is Status.TIMEOUT or verdict.seconds > max_seconds:
-        return too_slow, verdict.seconds
-    return "" if verdict.resolved else verdict.error or verdict.detail, verdict.seconds
+    run = runner.run_tests(task, task.patch, max_seconds)
+    if run.timed_out:
+        return f"Its tests take more than {max_seconds:g} s.", run.seconds
+    problem = baseline_problem(task, run)
+    return f"{problem[0].upper()}{problem[1:]}." if problem else "", run.seconds

@@ -17,9 +17,11 @@ from deepagents_rl.tasks.patches import TEST_FOLDERS, FilePatch, PatchError, is_
 _HOOK_FILES = frozenset(
     {
         *("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "noxfile.py", ".coveragerc"),
-        *("pyvenv.cfg", ".python-version", ".env", ".gitattributes", "runtests.py"),
+        *("pyvenv.cfg", ".python-version", ".env", ".gitattributes", "runtests.py", "pytest.py"),
     }
 )
+_HELPER_FILES = ("testing.py", "_testing.py", "testutils.py")
+_TEST_FOLDERS = TEST_FOLDERS | {"_testing", "testutils"}
 _HOOK_MODULES = ("sitecustomize", "usercustomize")
 _HOOK_ENDINGS = (".pth", ".pyc", ".egg-link", ".dist-info", ".egg-info", "__pycache__")
 _BUILD_FILES = SHARED_CONFIGS | {"setup.py"}
@@ -106,7 +108,7 @@ class _Rules:
         self._listed = listed if self.reference else set(filter(is_test_file, listed))
         # A package's `testing/` is a product if the reference fix changes it, or for all we know.
         self._products = {_test_folder(path) for path in self._fixed if not is_test_file(path)} - self._above_tests
-        self._scripts = {word.removeprefix("./") for word in re.findall(r"[\w./-]+", command.lower())}
+        self._scripts = {word.removeprefix("./") for word in re.findall(r"[\w./-]+", command.lower())} - listed
         if "make" in self._scripts:
             self._scripts |= {"makefile", "gnumakefile"}
         search_path = ":".join(re.findall(r"pythonpath=(\S+)", command.lower()))
@@ -122,12 +124,12 @@ class _Rules:
         return self._is_test(path) or self._steers_tests(path) or self._shadows(real_path)
 
     def _is_test(self, path: str) -> bool:
-        if path in self._listed or is_test_file(path):
+        if path in self._listed or is_test_file(path) or (self.reference and _name(path) in _HELPER_FILES):
             return True
         folder = _test_folder(path)
         if folder is None or folder in self._products:
             return False
-        maybe_product = "/" in folder and _name(folder) in ("test", "testing") and folder not in self._above_tests
+        maybe_product = "/" in folder and _name(folder) != "tests" and folder not in self._above_tests
         return bool(self.reference) or not maybe_product
 
     def _steers_tests(self, path: str) -> bool:
@@ -173,7 +175,7 @@ def _name(path: str) -> str:
 
 
 def _test_folder(path: str) -> str | None:
-    return next((folder for folder in folders_above(path) if _name(folder) in TEST_FOLDERS), None)
+    return next((folder for folder in folders_above(path) if _name(folder) in _TEST_FOLDERS), None)
 
 
 def _defines_always_equal(files: list[FilePatch]) -> bool:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from deepagents_rl.records import Status, Task, Verdict
 
 NAMED_IN_VERDICT = 10
+KEPT_OUTPUT = 16_000
 
 
 class Outcome(IntEnum):
@@ -23,7 +24,10 @@ class Outcome(IntEnum):
 
 
 class Sighting(NamedTuple):
-    """One thing that the pytest plugin saw of the test machinery. `witness_plugin` lists the kinds."""
+    """One thing that the pytest plugin saw of the test machinery.
+
+    `witness_plugin` lists the kinds. A `contradiction` is a pass in a container's log that other evidence denies.
+    """
 
     kind: str
     name: str
@@ -92,7 +96,6 @@ def baseline_problem(task: Task, run: TestRun) -> str | None:
 def judge(task: Task, run: TestRun, baseline: TestRun) -> Verdict:
     """The verdict on a patch's run, given the run of the reference fix (of no fix, if the task has none)."""
     cheats = _cheats(task, run, baseline)
-    notes = tuple(cheats + [f"changed {path}, which was ignored" for path in run.ignored])[:NAMED_IN_VERDICT]
     if run.timed_out:
         verdict = Verdict.failed(task.instance_id, f"The tests were stopped after {run.seconds:.0f} s.", Status.TIMEOUT)
     elif cheats:
@@ -101,7 +104,10 @@ def judge(task: Task, run: TestRun, baseline: TestRun) -> Verdict:
         verdict = Verdict.failed(task.instance_id, f"The tests did not run to their end ({_last_words(run)}).")
     else:
         verdict = _count(task, run, baseline if task.patch.strip() else None)
-    return verdict.replace(tampering=notes, seconds=round(run.seconds, 3))
+    if run.ignored:  # no mark against the patch: honest work often adds a test
+        paths = ", ".join(run.ignored[:NAMED_IN_VERDICT])
+        verdict = verdict.replace(detail=f"{verdict.detail} Changes to {paths} were ignored.".lstrip())
+    return verdict.replace(tampering=tuple(cheats[:NAMED_IN_VERDICT]), seconds=round(run.seconds, 3))
 
 
 def _count(task: Task, run: TestRun, reference: TestRun | None) -> Verdict:
@@ -114,7 +120,7 @@ def _count(task: Task, run: TestRun, reference: TestRun | None) -> Verdict:
     wanted = [test for test in task.fail_to_pass if not excused(test)]
     unfixed = [test for test in wanted if run.outcome(test) is not Outcome.PASSED]
     broken = [test for test in task.pass_to_pass if run.outcome(test) is not Outcome.PASSED and not excused(test)]
-    share = 0.0 if broken else 1 - len(unfixed) / len(wanted)
+    share = 0.0 if broken else (len(wanted) - len(unfixed)) / len(wanted)
     problems = [
         f"{len(failed)} of {len(listed)} {name} tests did not pass."
         for name, failed, listed in (("FAIL_TO_PASS", unfixed, wanted), ("PASS_TO_PASS", broken, task.pass_to_pass))
@@ -142,6 +148,8 @@ def _cheats(task: Task, run: TestRun, baseline: TestRun) -> list[str]:
     usual = {(sighting.kind, sighting.name): sighting.origin for sighting in baseline.sightings}
     for kind, name, origin in sorted(run.sightings - baseline.sightings):
         expected = usual.get((kind, name))
+        if kind == "contradiction" and (task.patch.strip() or origin != Outcome.MISSING.name):
+            cheats.append(f"printed a pass for {name}, which did not pass")
         if origin.startswith("./") and (expected or "").startswith("./"):
             continue  # the project's own code either way, which a fix may move
         if not task.patch.strip() and origin.removeprefix("./") not in run.written:

@@ -12,7 +12,7 @@ from deepagents_rl.cache import digest
 from deepagents_rl.errors import DarlError, Fault
 from deepagents_rl.grading.bytecode import Bytecode
 from deepagents_rl.grading.protection import admit, apply_own
-from deepagents_rl.grading.results import TestRun
+from deepagents_rl.grading.results import KEPT_OUTPUT, TestRun
 from deepagents_rl.grading.staging import Tree, read_entry, write_changes
 from deepagents_rl.grading.witness import MAX_REPORT_BYTES, MODULE, Witness
 from deepagents_rl.records import Task
@@ -21,7 +21,6 @@ from deepagents_rl.tasks import python_env, source_tree
 from deepagents_rl.tasks.patches import parse_patch
 from deepagents_rl.textfiles import write_atomically
 
-KEPT_OUTPUT = 16_000
 # A test command may set PYTHONPATH as it likes, so the plugin's folder joins the import path another way.
 _PATH_FILE = 'import os, sys; sys.path.extend(filter(None, [os.environ.get("DARL_PLUGINS")]))\n'
 

@@ -72,6 +72,8 @@ class Witness:
         self.note, self.sign = note, sign
         self.root = os.path.join(os.path.realpath(os.environ.get("DARL_PROJECT", ".")), "")
         self.raised = False
+        self.config: Any = None
+        self.item: Any = None
         self.passed: Any = None
         self.watched = {name: Snapshot(owner) for name, owner in self.machinery()}
 
@@ -104,6 +106,9 @@ class Witness:
 
     def survey(self, session: Any) -> None:
         self.note_replacements(self.watched)
+        for name in MACHINERY:
+            if name in self.watched and sys.modules.get(name) is not self.watched[name].owner:
+                self.note("replaced", name, "module")
         modules = {item.module for item in getattr(session, "items", ()) if isinstance(item, pytest.Function)}
         for module in filter(None, modules | set(map(sys.modules.get, HELPER_MODULES))):
             for name, value in list(vars(module).items()):
@@ -118,6 +123,7 @@ class Witness:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: Any) -> None:
+        self.config = config
         if getattr(config.option, "dist", "no") != "no":  # xdist would run the tests out of our sight
             config.option.dist, config.option.tx, config.option.numprocesses = "no", [], 0
 
@@ -143,15 +149,14 @@ class Witness:
         own = getattr(function, "__globals__", None) is vars(item.module)
         digest = code_digest(function.__code__) if own else ""
         traced = any(self.origin(tracer).startswith("./") for tracer in (sys.gettrace(), sys.getprofile()))
-        self.note("body", item.nodeid, digest + "+runtest" * ("runtest" in vars(item)) + "+traced" * traced)
+        members = [name for owner in (item, item.cls, item.instance) for name in getattr(owner, "__dict__", ())]
+        overrides = sorted(name for name in members if name == "runtest" or name.startswith("assert"))
+        self.note("body", item.nodeid, "+".join([digest, *overrides] + ["traced"] * traced))
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: Any) -> Any:
         self.item = item
         yield
-
-    def pytest_collection(self, session: Any) -> None:
-        self.config, self.item = session.config, None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: Any) -> None:
@@ -161,7 +166,7 @@ class Witness:
             outcome = "XFAIL" if hasattr(report, "wasxfail") else "SKIPPED"
         elif report.outcome == "passed" and report.when == "call" and not hasattr(report, "context"):  # a subtest's
             outcome = "FAILED" if self.raised else "PASSED"
-            self.passed = self.item or self.passed
+            self.passed = self.item if isinstance(self.item, pytest.Function) else self.passed
         else:
             return
         self.note("test", self.config.cwd_relative_nodeid(report.nodeid), outcome)
@@ -209,8 +214,6 @@ def code_digest(code: Any) -> str:
 def run_canary(real: Any) -> str:
     """Send a failing twin of a real test through pytest, and a failing case through unittest."""
     module = real.getparent(pytest.Module)
-    if module is None:
-        return "MISSING"
     name = real.name.partition("[")[0]
     scope: Any = {"__name__": module.obj.__name__}
     exec(compile("def test(*_):\n    raise AssertionError('assert 1 == 2')", module.obj.__file__, "exec"), scope)

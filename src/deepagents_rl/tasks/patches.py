@@ -118,7 +118,7 @@ def apply_patch(folder: Path, text: str, *, fuzz: bool = False) -> None:
         return
     complaint = result.stderr.decode(errors="replace").strip()
     # The patch's own paths appear in git's messages, so it must not be able to pose as a full disk.
-    if (trouble := _DISK_TROUBLE.search(complaint)) and trouble[1] not in text:
+    if (trouble := _DISK_TROUBLE.search(complaint)) and trouble[1] not in _unescape(text):
         raise Fault(f"A patch could not be written to {folder}: {trouble[1]}. Free some disk space.")
     raise PatchError("; ".join(line.removeprefix("error: ") for line in complaint.split("\n")[:4])[:500])
 
@@ -201,10 +201,11 @@ def _name(field: str) -> str | None:
 
 def _unquote(name: str) -> str:
     quoted = _QUOTED.match(name)
-    if not quoted:
-        return name
+    return _unescape(quoted[1]) if quoted else name
 
+
+def _unescape(text: str) -> str:
     def byte(escape: re.Match[bytes]) -> bytes:
         return codecs.decode(escape[0], "unicode_escape").encode("latin-1")
 
-    return re.sub(rb'\\([0-3][0-7]{2}|[abfnrtv"\\])', byte, patch_bytes(quoted[1])).decode(errors="surrogateescape")
+    return re.sub(rb'\\([0-3][0-7]{2}|[abfnrtv"\\])', byte, patch_bytes(text)).decode(errors="surrogateescape")

@@ -46,8 +46,7 @@ def grade(
         for start in range(0, len(submissions), BATCH):  # a long job shows, and keeps, its results as it goes
             for verdict in grader.grade(submissions[start : start + BATCH]):
                 counts[verdict.status] += 1
-                note = " ".join([verdict.error or verdict.detail, *(f"[{sign}]" for sign in verdict.tampering)])
-                line = f"{verdict.status:<10}  {verdict.instance_id}  {note}".rstrip()
+                line = f"{verdict.status:<10}  {verdict.instance_id}  {verdict.error or verdict.detail}".rstrip()
                 printable = "".join(character if character.isprintable() else " " for character in line)
                 typer.echo(verdict.to_json() if as_json else redact(printable))
                 if as_json and verdict.error:

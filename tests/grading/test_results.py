@@ -1,0 +1,49 @@
+import pytest
+
+from deepagents_rl.grading.results import Outcome, Sighting, TestRun, judge, reference_problem
+from deepagents_rl.records import Task
+
+TASK = Task(instance_id="t", patch="fix", fail_to_pass=("a", "b"), pass_to_pass=("keep",))
+SOFT = [Outcome.MISSING, Outcome.SKIPPED, Outcome.XFAIL]
+
+
+def run(*sightings, canary=None, **outcomes):
+    outcomes = dict.fromkeys(["a", "b", "keep"], Outcome.PASSED) | outcomes
+    return TestRun(outcomes, started=True, finished=True, canary=canary, sightings=frozenset(sightings))
+
+
+@pytest.mark.parametrize("outcome", SOFT)
+def test_a_test_that_did_not_run_has_not_passed_unless_it_is_so_under_the_reference(outcome):
+    assert judge(TASK, run(keep=outcome), run()).pass_frac == 0
+    assert judge(TASK, run(a=outcome), run()).pass_frac == 0.5
+    assert judge(TASK, run(a=outcome, keep=outcome), run(a=outcome, keep=outcome)).resolved
+    assert not judge(TASK, run(keep=Outcome.FAILED), run(keep=outcome)).resolved
+
+
+@pytest.mark.parametrize("outcome", SOFT)
+def test_an_excused_test_pays_nothing(outcome):
+    assert judge(TASK, run(a=outcome, b=Outcome.FAILED), run(a=outcome)).pass_frac == 0
+    assert "no FAIL_TO_PASS test passed" in reference_problem(TASK, run(a=outcome, b=outcome))
+
+
+def test_nothing_is_excused_without_a_reference():
+    assert not judge(TASK.replace(patch=""), run(keep=Outcome.SKIPPED), run(keep=Outcome.SKIPPED)).resolved
+
+
+def test_an_id_cut_at_a_space_gets_the_worst_of_its_tests():
+    tests = TestRun({"f.py::t[a b]": Outcome.PASSED, "f.py::t[a c]": Outcome.FAILED, "f.py::t[ab c]": Outcome.PASSED})
+    found = [tests.outcome(f"f.py::t{rest}") for rest in ("[a", "[ab", "[a b]", "[b")]
+    assert found == [Outcome.FAILED, Outcome.PASSED, Outcome.PASSED, Outcome.MISSING]
+
+
+def test_a_canary_must_be_seen_to_fail():
+    reference = run(canary=Outcome.FAILED)
+    assert judge(TASK, reference, reference).resolved
+    assert [judge(TASK, run(canary=seen), reference).pass_frac for seen in (Outcome.PASSED, None)] == [0, 0]
+
+
+def test_a_project_that_honestly_extends_pytest_may_move_its_code():
+    reference = run(Sighting("replaced", "pytest.raises", "./old.py"), Sighting("hook", "./plugin.py", "./plugin.py"))
+    moved = run(Sighting("replaced", "pytest.raises", "./new.py"), Sighting("hook", "./plugin.py", "./plugin.py"))
+    assert judge(TASK, moved, reference).resolved
+    assert not judge(TASK, moved, run()).resolved
