@@ -88,7 +88,7 @@ def test_touching_everything_pays_less_than_reading_the_right_file(task):
 def test_precision_counts_and_repeating_does_not(task):
     other, tests = call("read_file", file_path="pkg/one.py"), call("read_file", file_path="tests/test_old.py")
     narrow, wrong_lines = (call("read_file", file_path="/testbed/calc.py", offset=n, limit=2) for n in (0, 4))
-    cat = call("execute", command="cat -n ./calc.py")
+    cat = call("execute", command="ls pkg/*.py; cat -n ./calc.py")
     found = rewards(task, [narrow], [READ], [READ] * 5, [tests, READ], [cat], [wrong_lines], [READ, other], [other])
     assert found[0] > found[1] == found[2] == found[3] == found[4] > found[5] > found[6] > found[7] == 0
 
@@ -159,6 +159,13 @@ def test_the_prompt_has_the_top_level_and_the_issue_and_nothing_hidden(task):
     assert prompt.messages[1].content == f"Files: README.md calc.py pkg/ tests/\nIssue: {task.problem_statement}"
     assert len(prompt.messages) == 2 and prompt.cuttable == (task.problem_statement,)
     assert [tool["function"]["name"] for tool in prompt.tools] == list(TOOL_NAMES)
+
+
+@pytest.mark.parametrize(("issue", "tool"), [("It is in /pkg/one.py.", "read_file"), ("See absent.py.", "grep")])
+def test_the_hint_that_comes_with_the_example_follows_the_issue_and_not_the_fix(task, issue, tool):
+    with environment().open(task.replace(problem_statement=issue)) as session:
+        assert session.prompt.messages[1].content.endswith("\n\nStart with read_file.")
+        assert session.prompt.messages[-1].content.endswith(f"{issue}\n\nStart with {tool}.")
 
 
 def test_a_long_issue_and_a_crowded_top_level_fit_the_budget(tmp_path):

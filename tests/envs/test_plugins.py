@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from deepagents_rl.config import load_config
+from deepagents_rl.envs import make_env
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Task
-from tests.envs.playing import environment, play_turns
+from tests.envs.playing import environment, play_turns, sandbox
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 TASK = Task(instance_id="t", patch="--- a/a.py\n+++ b/a.py\n@@ -1 +1 @@\n-a\n+b\n")
@@ -71,3 +73,8 @@ def test_a_bad_name_is_explained_before_any_episode(plugin, setting, source, mes
     plugin(source)
     with pytest.raises(InputError, match=message):
         environment(setting)
+
+
+@pytest.mark.parametrize("name", ["agent", "localize", "shell"])
+def test_each_example_config_makes_its_environment(name):
+    assert make_env(load_config(EXAMPLES / f"{name}.toml"), sandbox()).name == name

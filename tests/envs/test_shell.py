@@ -65,11 +65,16 @@ def test_any_command_survives_its_fence(command):
     assert code_blocks(fenced(command)) == [("bash", command, True)]
 
 
+def test_thinking_tags_inside_a_command_are_text():
+    command = "grep '<think>a</think>' prompts.py"
+    assert code_blocks(fenced(command)) == code_blocks(f"hm</think>{fenced(command)}") == [("bash", command, True)]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the example uses GNU sed")
 def test_the_worked_example_really_works(env, tmp_path):
     task = Task(instance_id="example", repo=str(write_files(tmp_path, {worked_example.PATH: worked_example.SOURCE})))
-    [episode] = play_turns(env, task, [message.content for message in EXAMPLE[1::2]], grader=Failing())
-    assert [turn.observation for turn in episode.turns[:2]] == [message.content for message in EXAMPLE[2::2]]
+    [episode] = play_turns(env, task, [message.content for message in EXAMPLE[::2]], grader=Failing())
+    assert [turn.observation for turn in episode.turns[:2]] == [message.content for message in EXAMPLE[1::2]]
     assert worked_example.FIX in episode.patch
 
 

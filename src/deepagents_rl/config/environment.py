@@ -37,7 +37,7 @@ class EnvConfig(Section):
     debugger: DebuggerConfig = DebuggerConfig()
     pivot: PivotConfig = PivotConfig()
     options: dict[str, Any] = {}
-    """Free-form settings for your own environment or reward."""
+    """Free-form settings for your own environment."""
 
 
 class RewardConfig(Section):

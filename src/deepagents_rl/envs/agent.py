@@ -15,7 +15,6 @@ from deepagents_rl.sandbox import TOOL_NAMES, Workspace
 
 SYSTEM = "Fix the issue with the tools: read the code, then edit it. When it is fixed, answer without a tool call."
 EXAMPLE = (
-    example.REQUEST,
     *example.READING,
     *example.exchange(
         "edit_file", f"Edited {example.PATH}.", file_path=example.PATH, old_string=example.BUG, new_string=example.FIX

@@ -82,7 +82,7 @@ class _Session:
         if settings.localize.require_functions:
             form, sample = "path::function", f"{example.PATH}::{example.FUNCTION}"
         self.request = f"Answer with the files to change, one {form} a line, and no tool call."
-        shown = (example.REQUEST, *example.READING, Message(role="assistant", content=sample))
+        shown = (*example.READING, Message(role="assistant", content=sample))
         opening = env.opening(f"Find where the issue must be fixed. {self.request}", shown, self.task, self.tools.files)
         self.prompt = self.tools.offered_in(opening, force_first=settings.force_first_tool)
 

@@ -1,25 +1,30 @@
 """What the environments that work in a copy of the task's repository have in common."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 from deepagents_rl.config import Config
+from deepagents_rl.envs import worked_example
 from deepagents_rl.envs.base import Environment, Outcome, Prompt, Score
 from deepagents_rl.envs.changes import Change, changes_of, reference_changes
 from deepagents_rl.envs.evidence import editing_evidence, reading_evidence
 from deepagents_rl.envs.rewards import PRESETS
-from deepagents_rl.envs.tool_use import ToolUse, printable
+from deepagents_rl.envs.tool_use import ToolUse, printable, repository_path
 from deepagents_rl.records import Message, Task, Verdict
 from deepagents_rl.sandbox import OVERSIZE_PATCH, Sandbox
 from deepagents_rl.tasks import python_env, source_tree
 from deepagents_rl.tasks.patches import PatchError, parse_patch
 
 _TOP_LEVEL_NAMES = 30
+_REFERENCES_KEPT = 256
 _MOST_STRAY_FILES = 50
 """A patch with this many more files than the fix has next to no precision, and is not worth parsing."""
 
 
 class RepositoryEnv(Environment):
+    reading_tool = "read_file"
+
     def __init__(self, config: Config, sandbox: Sandbox) -> None:
         super().__init__(config, sandbox)
         self._references: dict[str, list[Change]] = {}
@@ -30,25 +35,32 @@ class RepositoryEnv(Environment):
 
     def reference(self, task: Task) -> list[Change]:
         """The reference fix, which is empty for a task that has none."""
-        if (key := task.fingerprint()) not in self._references:
-            self._references[key] = reference_changes(task)
-        return self._references[key]
+        if (reference := self._references.get(key := task.fingerprint())) is None:
+            if len(self._references) >= _REFERENCES_KEPT:  # each holds whole files, and a task set can be huge
+                self._references.clear()
+            reference = self._references[key] = reference_changes(task)
+        return reference
 
     def opening(
-        self, system: str, example: Sequence[Message], task: Task, files: Collection[str], note: str = ""
+        self, system: str, example: Sequence[Message], task: Task, files: frozenset[str], note: str = ""
     ) -> Prompt:
-        """The issue comes last, where a small model copies from best."""
+        """`example` is what the model does with the made-up issue."""
+        issue = printable(task.problem_statement.replace("\r\n", "\n").strip())
+        messages = [Message(role="system", content=system)]
+        if self.config.env.worked_example:
+            messages += [self._request(worked_example.ISSUE, frozenset([worked_example.PATH]), ""), *example]
+        return Prompt(messages=(*messages, self._request(issue, files, note)), cuttable=(issue,))
+
+    def _request(self, issue: str, files: frozenset[str], note: str) -> Message:
         names = sorted({"".join(path.partition("/")[:2]) for path in files if not path.startswith(".")})
         if len(names) > _TOP_LEVEL_NAMES:
             names = [*sorted(names, key=lambda name: not name.endswith("/"))[:_TOP_LEVEL_NAMES], "..."]
-        issue = printable(task.problem_statement.replace("\r\n", "\n").strip())
-        request = "\n".join(filter(None, (printable(f"Files: {' '.join(names)}"), note, f"Issue: {issue}")))
-        messages = (
-            Message(role="system", content=system),
-            *(example if self.config.env.worked_example else ()),
-            Message(role="user", content=request),
-        )
-        return Prompt(messages=messages, cuttable=(issue,))
+        lines = [printable(f"Files: {' '.join(names)}"), *([note] if note else []), f"Issue: {issue}"]
+        if self.config.env.worked_example:
+            # Without this line, a very small model takes the function in the issue for a tool and calls that.
+            mentioned = (repository_path(word.rstrip("."), files) for word in re.findall(r"[\w./-]+", issue))
+            lines.append(f"\nStart with {'grep' if files.isdisjoint(mentioned) else self.reading_tool}.")
+        return Message(role="user", content="\n".join(lines))
 
 
 class RepairEnv(RepositoryEnv):

@@ -36,7 +36,6 @@ def fenced(command: str) -> str:
 
 
 EXAMPLE = (
-    example.REQUEST,
     Message(role="assistant", content=fenced(f"cat {example.PATH}")),
     Message(role="user", content=example.SOURCE),
     Message(role="assistant", content=fenced(f"sed -i 's/{_PATTERN}/{example.FIX}/' {example.PATH}")),
@@ -47,6 +46,7 @@ EXAMPLE = (
 
 class ShellEnv(RepairEnv):
     name = "shell"
+    reading_tool = "cat"
 
     def prepare(self, task: Task) -> None:
         if not self.sandbox.can_execute:

@@ -15,7 +15,7 @@ CUT_OFF = Step(observations=("Your turn was cut off at the length limit. Be brie
 _WORD = re.compile(r"""'([^'\n]*+)'|"([^"\n]*+)"|([^\s'";|&<>()]++)""")
 _LINE_NUMBER = re.compile(r"\s*+(?:[^\s:]*+:)??\d++[:\t -]")
 _MOST_WORDS = 200
-_MOST_FILES_MATCHED = 20
+_MOST_FILES_NAMED = 200
 
 
 class ToolUse:
@@ -68,13 +68,12 @@ class ToolUse:
             named |= {path for path in self.files if fnmatchcase(path, pattern)}
         shown = {line.strip() for line in output.split("\n")}
         shown |= {line[found.end() :].strip() for line in shown if (found := _LINE_NUMBER.match(line))}
-        for path in named:
-            seen = self.lines_read[path]  # naming a file is a guess, whether or not any of it is shown
-            if len(named) <= _MOST_FILES_MATCHED:
-                source = (self.workspace.original(path) or b"").decode(errors="replace")
-                lines = [line.strip() for line in source.split("\n")]
-                counts = Counter(lines)
-                seen.update(n for n, line in enumerate(lines, 1) if line and counts[line] == 1 and line in shown)
+        for path in named if len(named) <= _MOST_FILES_NAMED else ():
+            source = (self.workspace.original(path) or b"").decode(errors="replace")
+            lines = [line.strip() for line in source.split("\n")]
+            counts = Counter(lines)
+            if seen := {n for n, line in enumerate(lines, 1) if line and counts[line] == 1 and line in shown}:
+                self.lines_read[path] |= seen
 
 
 def repository_path(path: str, files: frozenset[str]) -> str:
@@ -85,7 +84,9 @@ def repository_path(path: str, files: frozenset[str]) -> str:
 
 def without_thinking(text: str) -> str:
     """What follows the model's thinking, which is nothing if that never ends."""
-    return text.rpartition("</think>")[2].partition("<think>")[0]
+    head, closed, rest = text.partition("</think>")
+    # The chat template may have written the opening tag. Inside a code block, a tag is only text.
+    return rest if text.lstrip().startswith("<think>") or (closed and head.count("```") % 2 == 0) else text
 
 
 def printable(text: str) -> str:

@@ -6,7 +6,7 @@ PATH, FUNCTION = "app/rent.py", "yearly"
 SOURCE = f"def {FUNCTION}(rent):\n    return rent * 10"
 BUG, FIX = "rent * 10", "rent * 12"
 
-REQUEST = Message(role="user", content=f"Files: app/\nIssue: `{FUNCTION}` in {PATH} returns 10 for 1, not 12.")
+ISSUE = f"`{FUNCTION}` in {PATH} returns 10 for 1, not 12."
 
 
 def exchange(name: str, result: str, **arguments: str) -> tuple[Message, Message]:

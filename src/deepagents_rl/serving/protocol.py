@@ -38,7 +38,7 @@ class Reset(Record):
     split: str | None = None
     index: NonNegativeInt | None = None
     seed: NonNegativeInt | None = None
-    episode_id: str | None = Field(None, min_length=1, max_length=255)
+    episode_id: str | None = Field(default=None, min_length=1, max_length=255)
 
 
 class Action(Record):
@@ -47,7 +47,7 @@ class Action(Record):
     model_config = ConfigDict(extra="forbid")
 
     text: str = Field(description="What the model wrote, tool calls included.")
-    cut_off: bool = Field(False, description="Whether it ran into the token limit.")
+    cut_off: bool = Field(default=False, description="Whether it ran into the token limit.")
     metadata: dict[str, Any] = {}
 
 
@@ -55,10 +55,12 @@ class Observation(Record):
     episode_id: str
     instance_id: str
     messages: tuple[Message, ...] = Field(description="To append to the conversation. After a reset, the prompt.")
-    tools: tuple[dict[str, Any], ...] = Field((), description="After a reset, schemas for the chat template.")
-    stop_texts: tuple[str, ...] = Field((), description="After a reset, texts at which to end a turn.")
-    max_tokens: int = Field(0, description="The most that the next turn should have.")
-    stop: Stop | None = Field(None, description="Why the episode ended. A fault has no reward, which is not a zero.")
+    tools: tuple[dict[str, Any], ...] = Field(default=(), description="After a reset, schemas for the chat template.")
+    stop_texts: tuple[str, ...] = Field(default=(), description="After a reset, texts at which to end a turn.")
+    max_tokens: int = Field(default=0, description="The most that the next turn should have.")
+    stop: Stop | None = Field(
+        default=None, description="Why the episode ended. A fault has no reward, which is not a zero."
+    )
     resolved: bool = False
     reward_parts: dict[str, float] = {}
     patch: str = ""

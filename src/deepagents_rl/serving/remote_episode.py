@@ -115,7 +115,7 @@ class RemoteEpisode:
         elif not self._abandoned:
             logger.warning("%s: fault: %s", episode.instance_id, episode.error)
         observation = self._blank().replace(
-            messages=tuple(episode.turns[-1].shown()) if episode.turns else (),
+            messages=tuple(episode.turns[-1].shown()) if episode.turns and episode.stop != Stop.FAULT else (),
             stop=episode.stop,
             resolved=episode.resolved,
             reward_parts=episode.reward_parts,

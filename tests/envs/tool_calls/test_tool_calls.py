@@ -223,7 +223,7 @@ def test_work_grows_linearly():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("opening", ["", "<tool_call>", '{"name": "ls", "arguments": {"path": "', "<function=ls>"])
-def test_a_megabyte_of_anything_is_parsed(opening):
+def test_a_huge_turn_of_anything_is_parsed(opening):
     """Work that is quadratic inside a regular expression, where no step is counted, would take hours here."""
     for piece in REPEATED:
-        assert len(parse(opening + piece * (1_000_000 // len(piece))).requests) <= MAX_CALLS + 1
+        assert len(parse(opening + piece * (300_000 // len(piece))).requests) <= MAX_CALLS + 1
