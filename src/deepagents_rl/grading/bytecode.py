@@ -28,7 +28,7 @@ class Bytecode:
     def keep(self, but: Collection[str]) -> None:
         kept, total = [], 0
         for number, place in enumerate(self._places):
-            stamps = scan(place, 500_000, unlock=True).stamps
+            stamps = scan(place, 500_000).stamps
             for path, (mode, size, *_) in stamps.items():
                 folder, marker, name = path.rpartition("__pycache__/")
                 source = f"{folder}{name.partition('.')[0]}.py"
@@ -36,9 +36,9 @@ class Bytecode:
                     continue
                 if (total := total + size + stamps[source][1]) > MAX_KEPT_BYTES:
                     break
-                compiled = read_blob(place / path, unlock=True)
+                compiled = read_blob(place / path)
                 if compiled and compiled.data[4:16] == _stamp(place / source):
-                    kept.append((number, path, source, _digest(read_blob(place / source, unlock=True)), compiled.data))
+                    kept.append((number, path, source, _digest(read_blob(place / source)), compiled.data))
         data = marshal.dumps((self._name_inside, kept))
 
         def save(draft: Path) -> None:

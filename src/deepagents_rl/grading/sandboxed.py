@@ -4,7 +4,7 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -69,7 +69,8 @@ class SandboxBackend:
             run = TestRun(timed_out=result.timed_out, output=result.output, seconds=result.seconds)
             run = witness.read(admission.noted_on(run), partial(_read_untrusted, plugins))
             if learning and run.finished:
-                bytecode.keep(but=admission.written)
+                with suppress(OSError):  # it only saves time
+                    bytecode.keep(but=admission.written)
         return run
 
     def close(self) -> None:
