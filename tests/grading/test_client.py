@@ -11,6 +11,7 @@ import pytest
 from deepagents_rl.errors import GraderUnavailable, InputError
 from deepagents_rl.grading import client as client_module
 from deepagents_rl.grading.base import Submission
+from deepagents_rl.grading.service import app
 from deepagents_rl.grading.service.protocol import seal
 from deepagents_rl.grading.staging import MAX_PATCH_BYTES
 from deepagents_rl.records import Status
@@ -95,6 +96,11 @@ def test_a_tunnels_own_size_limit_splits_the_batch_and_scores_only_the_patch_tha
     proxy.rule = lambda path, body: (413, {}, HTML) if len(body) > 100_000 else None
     verdicts = client_of(proxy.url).grade(batch("a" * 60_000, "b" * 200_000, "c" * 60_000, "d"))
     assert statuses(verdicts) == [Status.UNRESOLVED, Status.BAD_PATCH, Status.UNRESOLVED, Status.UNRESOLVED]
+
+
+def test_a_grader_with_a_lower_size_limit_scores_the_patch(shared, monkeypatch):
+    monkeypatch.setattr(app, "MAX_PATCH_BYTES", 100_000)
+    assert statuses(client_of(shared.url).grade(batch("a" * 200_000, "b"))) == [Status.BAD_PATCH, Status.UNRESOLVED]
 
 
 def test_a_413_for_a_small_patch_is_a_fault_and_not_a_zero(proxy):

@@ -109,9 +109,11 @@ class Connection:
         token = "" if anonymous else self._token
         data = request.to_json().encode() if request else b""
         reply = self._exchange(path, data, token, wait_s + _REPLY_S + len(data) / _SLOWEST_BYTES_PER_S)
-        if reply.status == 413 and len(data) >= _SMALLEST_BODY_LIMIT:
+        sealed = reply.body.get("seal") == seal(reply.body, token)
+        too_large = reply.body.get("code") == Problem.TOO_LARGE if sealed else reply.status == 413
+        if too_large and len(data) >= _SMALLEST_BODY_LIMIT:
             raise TooLarge
-        if reply.body.get("seal") != seal(reply.body, token):
+        if not sealed:
             raise self._blame_stranger(reply)
         try:
             if "code" in reply.body:
