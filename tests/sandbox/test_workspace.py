@@ -240,3 +240,21 @@ def test_any_name_and_content_survive_diff_and_apply(sandbox, task, files):
     with sandbox.workspace(task) as workspace:
         workspace.apply(patch)
         assert contents(workspace.root) == written
+
+
+NAMES = st.sampled_from(["calc.py", "pkg", "pkg/notes.txt", "pkg/new", "new", "new/deep", "calc.py/inner"])
+ACTIONS = ["rm -r {0}", "mkdir -p {0}", "echo x >> {0}", "mv {0} {1}", "mv {0} {1} && ln -s {1} {0}", "chmod 500 {0}"]
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.sampled_from(ACTIONS), NAMES, NAMES), min_size=1, max_size=5))
+def test_any_reshaping_is_seen_and_undone(sandbox, task, steps):
+    with sandbox.workspace(task) as workspace:
+        start = contents(workspace.root)
+        assert sorted(start) == ["calc.py", "pkg/notes.txt"] and len(list(workspace.root.rglob("*"))) == 3
+        script = "; ".join(action.format(*names) for action, *names in steps)
+        subprocess.run(script, shell=True, cwd=workspace.root, capture_output=True)
+        patch, end = workspace.diff(), contents(workspace.root)
+        assert workspace.files() == sorted(end)
+    changed = {path for file in parse_patch(patch) for path in (file.old_path, file.new_path) if path}
+    assert changed == {path for path in start | end if start.get(path) != end.get(path)}

@@ -21,7 +21,7 @@ from pathlib import Path
 
 from deepagents_rl.errors import Fault
 from deepagents_rl.sandbox.baseline import Baseline, folders_above
-from deepagents_rl.sandbox.trees import Listing, Stamp, make_folder, remove, scan, stamp, write_blob
+from deepagents_rl.sandbox.trees import Listing, Stamp, changes, make_folder, remove, stamp, write_blob
 from deepagents_rl.sandbox.warden import free_space
 
 log = logging.getLogger(__name__)
@@ -49,12 +49,10 @@ class Slot:
         self.furnished = ""
         """Stands for what the chroot holds."""
 
-    def scan(self) -> Listing:
-        return scan(self.repo, len(self.stamps) + MAX_NEW_ENTRIES, unlock=True)
-
-    def touched(self, listing: Listing) -> set[str]:
-        """The paths that are new, gone or not as they were."""
-        return {path for path, _ in self.stamps.items() ^ listing.stamps.items()}
+    def changes(self) -> Listing:
+        """The paths that are new, gone or touched."""
+        make_folder(self.repo, self.owner)
+        return changes(self.repo, self.stamps, MAX_NEW_ENTRIES)
 
     def open_doors(self) -> None:
         """Undo any chmod of the two folders that every command needs."""
@@ -78,7 +76,7 @@ class Slot:
         if version != _FORMAT:
             return False
         # A cleaner of temporary files, or a power cut, may have been here since.
-        stale = self.touched(self.scan())
+        stale = set(self.changes().stamps)
         if key != self.baseline.key:
             stale.update(*([path, *folders_above(path)] for path in (*changed, *self.baseline.changes)))
         self._restore(stale)
@@ -86,11 +84,10 @@ class Slot:
 
     def reset(self) -> bool:
         """Remove every trace of the episode and mark the slot idle. False if a new slot would be quicker."""
-        listing = self.scan()
-        stale = self.touched(listing)
+        listing = self.changes()
         if not listing.complete:
             return False
-        self._restore(stale)
+        self._restore(listing.stamps)
         self.open_doors()
         litter = set(os.listdir(self.scratch)).difference(self.furniture)
         _discard([self.scratch / name for name in litter], self.folder)

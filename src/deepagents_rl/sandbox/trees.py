@@ -6,7 +6,7 @@ Nothing here follows a symlink, opens a special file or writes through a hard li
 import os
 import stat
 import subprocess
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ MAX_PATH_LENGTH = 700
 
 Stamp = tuple[int, int, int, int]
 """Mode, size, inode and ctime. No process can set a ctime, so an equal stamp means an untouched file."""
+GONE: Stamp = (0, 0, 0, 0)
 
 
 class Blob(NamedTuple):
@@ -41,30 +42,74 @@ def is_blob(mode: int) -> bool:
     return stat.S_ISREG(mode) or stat.S_ISLNK(mode)
 
 
-def scan(root: Path, max_entries: int = 2**31, closed: Container[str] = (".git",), unlock: bool = False) -> Listing:
-    """Stamp all that is under `root`, and `root` as "". Folders with a name in `closed` are not entered.
-
-    `unlock` gives a folder back its owner's permissions if they were taken away.
-    """
+def scan(root: Path, max_entries: int = 2**31, closed: Container[str] = (".git",)) -> Listing:
+    """Stamp all that is under `root`, and `root` as "". Folders with a name in `closed` are not entered."""
     stamps = {"": stamp(root.lstat())}
-    pending, complete = [""], True
+    complete = _walk(root, [""], stamps, {}, max_entries, closed, unlock=False)
+    return Listing(stamps, complete)
+
+
+def changes(root: Path, known: Mapping[str, Stamp], max_new: int) -> Listing:
+    """The stamps that differ from an earlier scan's, with `GONE` for a path that is no more.
+
+    Only folders whose stamp has changed are listed. One that was locked is opened again.
+    """
+    found, descriptor = {}, os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        for path, (_, _, inode, ctime) in known.items():  # the hot loop of every episode
+            try:
+                status = os.lstat(path or ".", dir_fd=descriptor)
+            except OSError:
+                found[path] = GONE
+                continue
+            if status.st_ctime_ns != ctime or status.st_ino != inode:
+                found[path] = stamp(status)
+    finally:
+        os.close(descriptor)
+    folders = [path for path, now in found.items() if stat.S_ISDIR(now[0])]
+    if all(_is_open_folder(now[0]) for path, now in found.items() if stat.S_ISDIR(known[path][0])):
+        return Listing(found, _walk(root, folders, found, known, len(found) + max_new, (".git",), unlock=True))
+    # What was seen under a folder that is now a symlink, or locked, means nothing.
+    found = {"": stamp(root.lstat())}
+    complete = _walk(root, [""], found, {}, len(known) + max_new, (".git",), unlock=True)
+    differing = {path: now for path, now in found.items() if known.get(path) != now}
+    return Listing(differing | dict.fromkeys(known.keys() - found.keys(), GONE), complete)
+
+
+def _is_open_folder(mode: int) -> bool:
+    return stat.S_ISDIR(mode) and mode & 0o700 == 0o700
+
+
+def _walk(
+    root: Path,
+    pending: list[str],
+    stamps: dict[str, Stamp],
+    skipped: Container[str],
+    max_entries: int,
+    closed: Container[str],
+    *,
+    unlock: bool,
+) -> bool:
+    """Add what is under the pending folders to `stamps`, and say whether that was all of it."""
+    complete = True
     while pending:
         folder = pending.pop()
         place, prefix = f"{root}/{folder}", f"{folder}/" if folder else ""
-        if unlock and stamps[folder][0] & 0o700 != 0o700:
+        if unlock and not _is_open_folder(stamps[folder][0]):
             os.chmod(place, 0o755)
         with os.scandir(place) as entries:
             for entry in entries:
-                path = prefix + entry.name
+                if (path := prefix + entry.name) in skipped:
+                    continue
                 if len(stamps) > max_entries:
-                    return Listing(stamps, False)
+                    return False
                 if len(path) > MAX_PATH_LENGTH // 4 and len(os.fsencode(path)) > MAX_PATH_LENGTH:
                     complete = False
                     continue
                 stamps[path] = stamp(entry.stat(follow_symlinks=False))
                 if entry.is_dir(follow_symlinks=False) and entry.name not in closed:
                     pending.append(path)
-    return Listing(stamps, complete)
+    return complete
 
 
 def read_blob(path: Path, unlock: bool = False) -> Blob | None:
@@ -96,7 +141,8 @@ def make_folder(path: Path, owner: int | None = None, mode: int = 0o755) -> None
     if path.is_symlink() or not path.is_dir():
         remove(path)
         path.mkdir()
-    path.chmod(mode)
+    if stat.S_IMODE(path.stat().st_mode) != mode:
+        path.chmod(mode)
     give(path, owner)
 
 

@@ -13,7 +13,7 @@ from deepagents_rl.sandbox.baseline import folders_above
 from deepagents_rl.sandbox.commands import DEFAULT_MAX_OUTPUT, CommandResult, Commands
 from deepagents_rl.sandbox.history import add_history
 from deepagents_rl.sandbox.pool import MAX_NEW_ENTRIES, Slot
-from deepagents_rl.sandbox.trees import FILE, Blob, give, is_blob, make_folder, read_blob, scan, write_blob
+from deepagents_rl.sandbox.trees import FILE, GONE, Blob, give, is_blob, make_folder, read_blob, scan, write_blob
 from deepagents_rl.sandbox.view import View, make_view
 from deepagents_rl.tasks import python_env
 from deepagents_rl.tasks.patches import apply_patch, parse_patch
@@ -61,7 +61,9 @@ class Workspace:
     def files(self) -> list[str]:
         """The files and symlinks that are there now, sorted, without litter."""
         with self.lock:
-            return sorted(path for path, found in self._slot.scan().stamps.items() if self._counts(path, found[0]))
+            changed = self._slot.changes().stamps
+            kept = [path for path, found in self._slot.stamps.items() if path not in changed and is_blob(found[0])]
+            return sorted(kept + [path for path, found in changed.items() if self._counts(path, found[0])])
 
     def write(self, path: str, data: bytes) -> None:
         """Create or replace a file. Whatever stands in its way is replaced too, so no symlink is followed."""
@@ -88,9 +90,8 @@ class Workspace:
     def diff(self) -> str:
         """The patch from the start to now, or `OVERSIZE_PATCH`."""
         with self.lock:
-            listing, baseline = self._slot.scan(), self._slot.baseline
-            touched = self._slot.touched(listing)
-            present = {path for path in touched & listing.stamps.keys() if self._counts(path, listing.stamps[path][0])}
+            listing, baseline = self._slot.changes(), self._slot.baseline
+            present = {path for path, found in listing.stamps.items() if self._counts(path, found[0])}
             if self._has_run:  # build products are no part of a fix
                 by_commands = sorted(path for path in present - self._written if not baseline.has(path))
                 present -= diffing.ignored(baseline.source.root, by_commands)
@@ -98,7 +99,7 @@ class Workspace:
             if not listing.complete or size > baseline.source.size + diffing.MAX_CHANGED_BYTES:
                 return diffing.OVERSIZE_PATCH
             before, after, size = {}, {}, 0
-            for path in sorted(touched):
+            for path in sorted(listing.stamps):
                 old, new = baseline.blob(path), read_blob(self.root / path, unlock=True) if path in present else None
                 if old != new:
                     before |= {path: old} if old else {}
@@ -142,8 +143,8 @@ class Workspace:
         slot = self._slot
         if slot.owner is None:
             return
-        listing = slot.scan()
-        for path in slot.touched(listing) & listing.stamps.keys():
-            give(slot.repo / path, slot.owner)
+        for path, found in slot.changes().stamps.items():
+            if found != GONE:
+                give(slot.repo / path, slot.owner)
         for path in scan(slot.scratch, MAX_NEW_ENTRIES, closed=slot.furniture).stamps.keys() - {"", *slot.furniture}:
             give(slot.scratch / path, slot.owner)
