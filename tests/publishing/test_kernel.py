@@ -118,7 +118,7 @@ def test_missing_secrets_are_listed_together_and_the_store_can_give_them(darl_ka
     (attached / "secrets.json").write_text('{"swe_grader_url": " url ", "SWE_GRADER_TOKEN": "stale"}', "utf-16")
     seen = report(start(PYTHONPATH=str(image)))
     assert (seen["env"]["SWE_GRADER_URL"], seen["env"]["SWE_GRADER_TOKEN"]) == ("url", "from-store")
-    assert seen["argv"][-1] == "run.time_limit_s=600"
+    assert seen["argv"][-1] == "run.time_limit_s=600.0"
     assert "Check HF_TOKEN" in start(PYTHONPATH=str(image), HF_TOKEN="hf_revoked").communicate()[0]
 
 

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -81,7 +81,7 @@ class KaggleAccount:
         _call(
             f"download the output of {kernel}",
             lambda: self._api.kernels_output(kernel, str(folder), force=True),
-            limit_s=None,  # it may be gigabytes, and the client times each file's download by itself
+            timed=False,  # it may be gigabytes, and the client times each file's download by itself
         )
 
     def store_secrets(self, dataset: str, values: Mapping[str, str]) -> None:
@@ -110,9 +110,10 @@ class KaggleAccount:
         deadline = time.monotonic() + _DATASET_WAIT_S
         state = "not there"
         while state != "failed" and time.monotonic() < deadline:
-            if now := self._describe(dataset):
+            with suppress(_Absent, KaggleUnreachable):  # a new dataset takes a moment to appear
+                now = self._describe(dataset)
                 state = _call(f"read the status of {dataset}", lambda: self._api.dataset_status(dataset))
-                if state == "ready" and now.current_version_number > old_version:
+                if now and now.current_version_number > old_version and state == "ready":
                     return
             time.sleep(POLL_S)
         raise DarlError(f"Kaggle has not taken the new secrets into {dataset} (its state: {state}). Push again.")
@@ -143,7 +144,7 @@ def _sign_in() -> Any:
     return api
 
 
-def _call(action: str, request: Callable[[], T], limit_s: float | None = REQUEST_S) -> T:
+def _call(action: str, request: Callable[[], T], *, timed: bool = True) -> T:
     """The client has no time-outs, so the request runs in a thread that can be left behind."""
     outcome: Future[T] = Future()
 
@@ -156,7 +157,7 @@ def _call(action: str, request: Callable[[], T], limit_s: float | None = REQUEST
     threading.Thread(target=work, daemon=True).start()
     failed = f"Kaggle: could not {action}"
     try:
-        return outcome.result(limit_s)
+        return outcome.result(REQUEST_S if timed else None)
     except (requests.RequestException, TimeoutError, ValueError) as error:
         cause = error if isinstance(error, requests.HTTPError) else error.__context__  # some become ValueError
         status = cause.response.status_code if isinstance(cause, requests.HTTPError) else None

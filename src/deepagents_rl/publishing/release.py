@@ -9,6 +9,7 @@ from pathlib import Path
 from deepagents_rl.config import Config, dump_config, with_values
 from deepagents_rl.config.loading import VARIABLES
 from deepagents_rl.errors import DarlError
+from deepagents_rl.publishing import shipped
 from deepagents_rl.publishing.bundle import build_bundle, refuse_secrets, upload_bundle
 from deepagents_rl.publishing.inputs import needs_home_grader, pack_inputs
 from deepagents_rl.publishing.kaggle_account import KaggleAccount
@@ -20,7 +21,6 @@ from deepagents_rl.publishing.kernel import (
     render_script,
     write_kernel,
 )
-from deepagents_rl.publishing.shipped import PACKAGE
 from deepagents_rl.secrets import WANDB_SETTINGS, Secrets, needed_secrets
 from deepagents_rl.tracking.hub_repo import HubRepo
 
@@ -71,7 +71,9 @@ def publish(release: Release, kernel: str, folder: Path, *, doctor: bool = False
     metadata = kernel_metadata(folder, kernel, gpu=not doctor)
     repo = HubRepo(release.settings.repo_id, release.secrets["HF_TOKEN"])
     commit = upload_bundle(release.files, repo)
-    log.info("Uploaded %s (%d files) to %s at commit %s.", PACKAGE, len(release.files), repo.repo_id, commit[:10])
+    log.info(
+        "Uploaded %s (%d files) to %s at commit %s.", shipped.PACKAGE, len(release.files), repo.repo_id, commit[:10]
+    )
     write_kernel(folder, release.settings.replace(commit=commit, command="doctor" if doctor else "train"), metadata)
 
 
