@@ -21,9 +21,10 @@ def split_lines(text: str) -> list[str]:
     return text.replace("\r\n", "\n").split("\n")
 
 
-def replace_lines(text: str, span: range, lines: Sequence[str]) -> str:
-    """The text with other lines in place of `span`. New lines end as most of the text's do."""
-    usual = "\r\n" if 2 * text.count("\r\n") > text.count("\n") else "\n"
+def replace_lines(text: str, span: range, lines: Sequence[str], *, like: str = "") -> str:
+    """The text with other lines in place of `span`. New lines end as most do in `like`, or else in the text."""
+    like = like or text
+    usual = "\r\n" if 2 * like.count("\r\n") > like.count("\n") else "\n"
     ended = [line + "\n" for line in text.split("\n")]
     ended[-1] = ended[-1][:-1] + usual
     kept: dict[str, deque[str]] = defaultdict(deque)

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from deepagents_rl.envs.search_replace.blocks import (
@@ -105,6 +105,7 @@ def edited_file(draw):
 
 @settings(max_examples=400)
 @given(st.dictionaries(st.sampled_from(["a.py", "docs/b c.rst", "é.txt"]), edited_file(), min_size=1), st.booleans())
+@example({"a.py": ("a\r\nb", "b\r\nc")}, False)
 def test_random_edits_survive_being_written_as_blocks(files, fenced):
     before, after = ({path: sides[side] for path, sides in files.items()} for side in (0, 1))
     text = format_blocks([block for path in files for block in blocks_between(path, before[path], after[path])])

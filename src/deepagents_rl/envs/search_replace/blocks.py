@@ -66,7 +66,7 @@ def apply_blocks(
         start = next((place for place in places if place is not None), None) if search else 0
         if start is None:
             return Failure.SEARCH_NOT_FOUND
-        edited[path] = replace_lines(edited[path], range(start, start + len(search)), replace)
+        edited[path] = replace_lines(edited[path], range(start, start + len(search)), replace, like=files[path])
         growth = len(replace) - len(search)
         windows[path] = [
             range(*(max(edge + growth, start) if edge > start else edge for edge in (window.start, window.stop)))
