@@ -15,6 +15,7 @@ PROJECTS = {
     "setup.cfg": {"setup.cfg": "[options]\ninstall_requires =\n  a>=1\n[options.extras_require]\ntesting = b\n"},
     "setup.py": {"setup.py": "NEEDS = ['a>=1']\nsetup(install_requires=NEEDS, tests_require=['b'], version=find())\n"},
     "PKG-INFO": {"PKG-INFO": "Name: app\nRequires-Dist: a>=1\nRequires-Dist: b; extra == 'test'\n"},
+    "egg-info": {"app.egg-info/requires.txt": "a>=1\n\n[docs]\nz\n", "tox.ini": "[testenv]\ndeps =\n  b\n  py27: y\n"},
     "files": {"requirements.txt": "# ours\na>=1  # why\n-e .\n", "tests/requirements.txt": "b\n--index-url x\n"},
 }
 

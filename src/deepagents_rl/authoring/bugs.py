@@ -100,7 +100,7 @@ def paired_bugs(singles: Sequence[Bug], seed: int) -> Iterator[Bug]:
         groups.setdefault((bug.file.path, bug.split), []).append(bug)
     rng = random.Random(seed)
     pairs = [
-        (a, b) for group in groups.values() for a, b in combinations(group, 2) if a.edits[0].stop < b.edits[0].start
+        (a, b) for group in groups.values() for a, b in combinations(group, 2) if a.edits[0].stop <= b.edits[0].start
     ]
     used: set[Bug] = set()
     for a, b in sorted(pairs, key=lambda pair: (pair[0].functions != pair[1].functions, rng.random())):

@@ -72,6 +72,12 @@ def _declared(tree: Path) -> Iterator[tuple[str, Any]]:
     for line in pkg_info(tree).get_all("Requires-Dist", []):
         extra = re.search(r"""(?:;|and) *extra *== *['"]([\w.-]+)['"]""", line)
         yield (extra[1], [line.replace(extra[0], "")]) if extra else ("", [line])
+    for file in sorted((tree / import_root(tree)).glob("*.egg-info/requires.txt")):
+        sections = re.split(r"^\[(.*)\]$", project_text(file), flags=re.MULTILINE)
+        for heading, lines in zip(["", *sections[1::2]], sections[::2], strict=True):
+            name, _, marker = heading.partition(":")
+            yield name, [f"{line}; {marker}" if marker else line for line in lines.split()]
+    yield "dev", ini_file(tree / "tox.ini").get("testenv", "deps", fallback=None)
     if not (project or poetry or pkg_info(tree) or "install_requires" in setup):
         yield "", project_text(tree / "requirements.txt")
     for pattern in ("*requirements*.txt", "requirements/*.txt", "test*/requirements.txt"):
@@ -90,12 +96,16 @@ def _poetry_names(dependencies: dict[str, Any]) -> list[str]:
     ]
 
 
+def import_root(tree: Path) -> str:
+    """The folder that holds the project's packages."""
+    holders = (name for name in ("src", "lib") if any((tree / name).rglob("*.py")))
+    return next((name for name in holders if not (tree / name / "__init__.py").exists()), ".")
+
+
 def detect_test_command(tree: Path) -> str:
     """A command that runs all the tests, on the code in the tree."""
-    roots = [name for name in ("src", "lib") if any((tree / name).rglob("*.py"))]
-    roots = [name for name in roots if not (tree / name / "__init__.py").exists()]
     # Always set, so that a test which starts another Python in this folder finds the project too.
-    command = f"PYTHONPATH={':'.join(roots) or '.'} python -m pytest --tb=short -p no:cacheprovider"
+    command = f"PYTHONPATH={import_root(tree)} python -m pytest --tb=short -p no:cacheprovider"
     options = _configured_options(tree)
     kept = list(_wanted_options(options))
     return command if kept == options else f"{command} -o {shlex.quote('addopts=' + shlex.join(kept))}"

@@ -55,7 +55,8 @@ def quotes_bug(text: str, bug: Bug) -> bool:
     for edit in bug.edits:
         for line in (*bug.file.lines[edit.start : edit.stop], *edit.lines):
             code = _squeezed([re.sub(r"^\s*(?:return|if|elif|while)\b|:\s*$", "", line)])
-            if len(code) >= 8 and code in squeezed:
+            telling = len(code) >= 8 or re.search(r"\w[-+*/%<>=!&|]+\w", code)  # unlike a bare name or constant
+            if telling and code in squeezed:
                 return True
     return False
 

@@ -57,7 +57,8 @@ def probe(sandbox: Sandbox, task: Task, timeout_s: float, *, coverage: bool = Fa
         folder.mkdir()
         shutil.copyfile(_PLUGIN, folder / "darl_probe.py")
         # Compiling the test files takes about as long as running them.
-        bytecode = Bytecode(workspace, digest("probe", source_tree(task).name, task.python, task.requirements, command))
+        files = sorted(set(re.findall(r"\S+\.py\b", command)))
+        bytecode = Bytecode(workspace, digest("probe", source_tree(task).name, task.python, task.requirements, files))
         learning = not bytecode.known
         bytecode.restore()
         options |= {"PYTHONDONTWRITEBYTECODE": ""} if learning else {}

@@ -16,10 +16,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from deepagents_rl.authoring.detection import detect_requirements, detect_test_command, name_of
+from deepagents_rl.authoring.detection import detect_requirements, detect_test_command, import_root, name_of
 from deepagents_rl.authoring.probing import ProbedTest, ProbeReport, probe
 from deepagents_rl.cache import build_once, cache_dir, digest
-from deepagents_rl.errors import DarlError, InputError
+from deepagents_rl.errors import DarlError, Fault, InputError
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks import fields, python_env, source_tree
@@ -133,20 +133,23 @@ def _source(repo: str) -> Task:
 
 def _metadata_patch(tree: Path) -> str:
     """Tell `importlib.metadata` the name and version of a project that asks for them, since it is not installed."""
-    name = project_name(tree)
+    name, root = project_name(tree), import_root(tree)
     asks = re.compile(rb"importlib[._]metadata|from importlib import[^\n]*metadata|get_distribution")
-    if not name or any(tree.glob("*.egg-info")) or any(tree.glob("src/*.egg-info")):
+    if not name or any((tree / root).glob("*.egg-info")):
         return ""
     if not any(asks.search(file.read_bytes()) for file in tree.rglob("*.py") if file.is_file()):
         return ""
     version = pkg_info(tree).get("Version") or pyproject(tree).get("project", {}).get("version") or "0"
     text = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-    return make_patch(f"{name.replace('-', '_')}.egg-info/PKG-INFO", None, text)
+    return make_patch(Path(root, f"{name.replace('-', '_')}.egg-info", "PKG-INFO").as_posix(), None, text)
 
 
 def _pinned(requirements: Sequence[str], whole: Task) -> tuple[str, ...]:
     """The requirements at the versions that were installed: with others, the listed tests might not pass."""
-    env = python_env(whole)
+    try:
+        env = python_env(whole)
+    except Fault as error:
+        raise DarlError(f"{error}\n{_OVERRIDES}") from error
     folders = [str(folder) for folder in env.root.glob("lib/*/site-packages")] if env else []
     versions = {
         canonicalize_name(found.name): found.version for found in importlib.metadata.distributions(path=folders)

@@ -22,9 +22,10 @@ def project_text(path: Path) -> str:
 
 def pyproject(tree: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(project_text(tree / "pyproject.toml"))
+        document = tomllib.loads(project_text(tree / "pyproject.toml"))
     except (tomllib.TOMLDecodeError, RecursionError):
         return {}
+    return {name: table for name, table in document.items() if isinstance(table, dict)}
 
 
 def ini_file(path: Path) -> configparser.RawConfigParser:
