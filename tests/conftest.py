@@ -9,6 +9,9 @@ from hypothesis import settings
 from deepagents_rl.config.loading import VARIABLES
 from deepagents_rl.secrets import SECRET_NAMES
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and workers share the cores
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
 settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -60,3 +63,10 @@ def darl():
         )
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.tiny_model import make_tiny_model
+
+    return make_tiny_model(tmp_path_factory.mktemp("tiny"))

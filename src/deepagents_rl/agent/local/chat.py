@@ -17,6 +17,8 @@ _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}{{ eos_token }}\n"
     "{% endfor %}{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
+_RESULT = "Result:\n{}"
+"""Not a tag: a small model that has seen `<tool_response>` opens its own turns with it."""
 # Unicode noncharacters, which stand in for text while a template is rendered.
 _TURN, _OPEN, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
 _UNENCODABLE = re.compile(f"[\ud800-\udfff{_TURN}{_OPEN}{_CLOSE}]")
@@ -93,7 +95,7 @@ class ChatFormat:
             if not self.has_tools and message.calls:
                 content = "\n".join(filter(None, [content, *map(format_call, message.calls)]))
             if not self.has_tools and role == "tool":
-                role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+                role, content = "user", _RESULT.format(content)
             if not self._has_system and role == "system":
                 role = "user"
             calls = message.calls if self.has_tools else ()

@@ -159,6 +159,8 @@ def _check_fast_path(name: str, model: Any, chat: ChatFormat) -> None:
     if not plain.isfinite().all():
         raise DarlError(f"{name} overflows in {model.dtype}. Choose another model.id, or set model.dtype=float32.")
     unsupported = DarlError(f"{name} is not a plain dense decoder, so it cannot be run. Choose another model.id.")
+    if set(getattr(model.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise unsupported
     try:
         cache = KVCache(model, 1, len(ids))
         with own_attention(model):
