@@ -1,12 +1,14 @@
 import pytest
 
 from deepagents_rl.report.answer import find_answer, score_evaluations
+from deepagents_rl.report.charts import time_split
 from deepagents_rl.report.run import load_run
-from tests.report.runs import episode, group, held_out, write_run
+from tests.report.runs import episode, group, held_out, step_event, write_run
 
 
-def answer(folder, episodes):
-    found = find_answer(score_evaluations(load_run(write_run(folder, episodes))))
+def answer(folder, episodes, events=()):
+    run = load_run(write_run(folder, episodes, events))
+    found = find_answer(run, score_evaluations(run))
     return found.tone, found.headline, " ".join(found.notes)
 
 
@@ -18,7 +20,7 @@ def test_the_headline_follows_the_interval(before, after, tone, words, tmp_path)
     found, headline, notes = answer(tmp_path, held_out(0, before) + held_out(5, after))
     assert found == tone and words in headline
     assert "eval split" in notes and "which this run does not have" in notes
-    assert ("20 tasks reliably show only" in notes) == (tone == "unclear")
+    assert ("With 20 tasks, a gain under" in notes) == (tone == "unclear")
 
 
 def test_the_claim_rests_on_test_even_when_eval_looks_better(tmp_path):
@@ -37,9 +39,11 @@ def test_more_reward_alone_is_not_called_better(tmp_path):
     assert tone == "unclear" and headline.startswith("Higher reward")
 
 
-def test_a_stage_in_another_environment_is_no_baseline(tmp_path):
-    _, headline, notes = answer(tmp_path, held_out(0, 20, env="localize") + held_out(4, 0) + held_out(8, 10))
-    assert "+50.0" in headline and "Step 8 against step 4" in notes
+def test_what_the_warm_start_taught_is_not_credited_to_grpo(tmp_path):
+    warm_start = step_event(1, metrics={"sft/demonstrations": 50}, seconds={"total": 90})
+    _, headline, notes = answer(tmp_path, held_out(0, 0) + held_out(1, 9) + held_out(8, 10), [warm_start])
+    assert "+50.0" in headline and "20 eval tasks resolved by +5.0 points" in notes
+    assert time_split(load_run(tmp_path)) == {"Warm start": 90}
 
 
 def test_an_outage_in_the_last_evaluation_is_no_collapse(tmp_path):

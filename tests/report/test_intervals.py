@@ -24,6 +24,12 @@ def test_averaged_samples_give_the_count_over_all_signs():
     assert mean_difference(differences / 7).p_value == pytest.approx(np.mean(abs(sums) >= differences.sum()))
 
 
+def test_over_all_signs_of_continuous_differences_false_alarms_are_at_most_one_in_twenty():
+    sizes = np.random.default_rng(0).random(8)
+    alarms = sum(mean_difference(sizes * signs).p_value < 0.05 for signs in product((1, -1), repeat=8))
+    assert alarms == 12  # of 256; 14 would be too many
+
+
 @pytest.mark.parametrize("n", [1, 5, 16, 100])
 def test_no_success_on_either_side_still_leaves_room_for_a_difference(n):
     result = mean_difference([0.0] * n)
@@ -87,13 +93,15 @@ def simulate(draw, n, gain, trials):
     return coverage, np.mean([result.p_value < 0.05 for result, _ in results])
 
 
-@pytest.mark.parametrize("trials", [60, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("trials", [100, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("n", [8, 30, 100])
 @pytest.mark.parametrize("draw", [averaged, rewards, small_shift])
 def test_simulated_coverage_and_size(draw, n, trials):
-    noise = 2 * (0.05 * 0.95 / trials) ** 0.5
-    assert simulate(draw, n, 0.0, trials)[1] <= 0.05 + noise
-    assert simulate(draw, n, 0.15, trials)[0] >= 0.95 - noise
+    noise = 3 * (0.05 * 0.95 / trials) ** 0.5  # three standard errors, as there are eighteen figures
+    size, coverage = simulate(draw, n, 0.0, trials)[1], simulate(draw, n, 0.15, trials)[0]
+    print(f"{draw.__name__}, {n} tasks: false alarms {size:.1%}, coverage {coverage:.1%}")
+    assert size <= 0.05 + noise
+    assert coverage >= 0.95 - noise
 
 
 def test_a_hundred_rewards_give_an_interval_near_students():

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Literal
 
 from deepagents_rl.records import Comparison
-from deepagents_rl.report.evaluations import Evaluation, baseline_of
+from deepagents_rl.report.evaluations import Evaluation, at_step, baseline_of, best_pair
 from deepagents_rl.report.intervals import mean_interval
 from deepagents_rl.report.run import Run
 from deepagents_rl.report.stats import Tally, compare, direction, pass_at_k, resolution_limit
@@ -49,7 +49,7 @@ def score_evaluations(run: Run) -> list[Score]:
     return scores
 
 
-def find_answer(scores: list[Score]) -> Answer:
+def find_answer(run: Run, scores: list[Score]) -> Answer:
     """From the last comparison on `test` if there is one, else on `eval`. It never picks the best checkpoint."""
     scored = [score for score in scores if score.resolved]
     if not scored:
@@ -60,7 +60,9 @@ def find_answer(scores: list[Score]) -> Answer:
     if (scores[-1].evaluation.step or 0) > (score.evaluation.step or 0):
         notes.append(f"The run has gone on since, and evaluated step {scores[-1].evaluation.step}.")
     if faults := score.faults + (score.comparison.faults_a if score.comparison else 0):
-        notes.append(f"{faults} episode{'s' * (faults != 1)} ended in a fault, which is left out and is no failure.")
+        notes.append(f"Faults are left out, not scored as failures: {faults} episode{'s' * (faults != 1)}.")
+    if run.warm_start and score.comparison:
+        notes.append(_after_warm_start(run, run.warm_start.step))
     if score.comparison and score.baseline:
         return _versus(
             score, score.comparison, score.baseline, notes, any(s.evaluation.split == "test" for s in scores)
@@ -89,13 +91,24 @@ def _versus(score: Score, comparison: Comparison, baseline: Evaluation, notes: l
     else:
         basis += " of the eval split (tasks.eval). That split may steer a run, so a firm claim needs tasks.test"
         basis += ", on which the trained model has no score yet." if has_test else ", which this run does not have."
-    if baseline.step:
-        notes.append(
-            f"The {baseline.env} environment was first evaluated at step {baseline.step}, after some training."
-        )
     if resolved == "unclear":
         notes.append(resolution_limit(comparison.n))
     return Answer(resolved, headline, (basis, *notes), score)
+
+
+def _after_warm_start(run: Run, step: int) -> str:
+    """The baseline is the base model, so the headline alone would credit GRPO with what demonstrations taught."""
+    note = f"This includes the warm start, which is step {step}."
+    warm, last = at_step(run.evaluations, step), at_step(run.evaluations)
+    if not warm or warm == last:
+        return note
+    before, after = best_pair(warm, last)
+    if not (c := compare(before.rows, after.rows)):
+        return note
+    return (
+        f"{note} From there, GRPO changed the share of {c.n} {after.split} tasks resolved by "
+        f"{c.difference * 100:+.1f} points (95% interval {c.ci_low * 100:+.1f} to {c.ci_high * 100:+.1f})."
+    )
 
 
 def _alone(score: Score, notes: list[str]) -> Answer:

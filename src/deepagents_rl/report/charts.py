@@ -94,9 +94,9 @@ def time_split(run: Run) -> dict[str, float]:
         total = parts.pop("total", 0.0)
         for name, spent in parts.items():
             seconds[_ACTIVITIES.get(name, name)] += spent
-        seconds["Other"] += max(0.0, total - sum(parts.values()))
+        seconds["Warm start" if step is run.warm_start else "Other"] += max(0.0, total - sum(parts.values()))
     seconds["Evaluating"] = sum(event.seconds for event in run.of_kind(Evaluated))
-    return {name: spent for name, spent in sorted(seconds.items(), key=lambda item: -item[1]) if spent > 0}
+    return {name: spent for name, spent in sorted(seconds.items(), key=lambda item: -item[1]) if spent >= 0.05}
 
 
 def finite(figures: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,11 +112,10 @@ def _figure(step: StepDone, name: str) -> float | None:
 def _with_intervals(scores: Sequence[Sequence[Score]], pick: Callable[[Score], Estimate | None]) -> list[Series]:
     series = []
     for index, of_run in enumerate(scores):
-        staged = len({score.evaluation.env for score in of_run}) > 1
         lines = defaultdict(list)
         for score in of_run:
             if estimate := pick(score):
-                name = (score.evaluation.split or "held-out") + (f", {score.evaluation.env}" if staged else "")
+                name = score.evaluation.split or "held-out"
                 lines[name].append((score.evaluation.step or 0, estimate.mean, estimate.low, estimate.high))
         series += [Series(index, name, *map(list, zip(*points, strict=True))) for name, points in lines.items()]
     return series

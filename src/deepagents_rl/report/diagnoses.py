@@ -66,14 +66,14 @@ def _no_signal(run: Run) -> str | None:
     if len(groups) < 3 or len(flat) < 0.8 * len(groups):
         return None
     solved = sum(group[0].resolved for group in flat) > len(flat) / 2
-    return (
-        f"In {len(flat):,} of the last {len(groups):,} groups, all tries earned one reward, which teaches nothing. "
-        + ("The model already solves these tasks." if solved else "The tasks are too hard for the model as it is.")
+    return f"In {len(flat):,} of the last {len(groups):,} groups, the tries all tied, which teaches nothing. " + (
+        "The model already solves these tasks." if solved else "The tasks are too hard for the model as it is."
     )
 
 
 def _entropy_collapse(run: Run) -> str | None:
-    entropy = [step.metrics["train/entropy"] for step in run.steps if "train/entropy" in step.metrics]
+    figures = [step.metrics for step in run.steps if "train/entropy" in step.metrics]
+    entropy = [f["train/entropy"] for f in figures if f.get("train/stage") == figures[-1].get("train/stage")]
     if len(entropy) < 6:
         return None
     width = min(RECENT_STEPS, len(entropy) // 3)
@@ -127,7 +127,7 @@ def _tampering(run: Run) -> str | None:
 
 
 def _slow_grader(run: Run) -> str | None:
-    steps = run.steps[-RECENT_STEPS:]
+    steps = [step for step in run.steps if step is not run.warm_start][-RECENT_STEPS:]
     waited, total = (sum(step.seconds.get(name, 0.0) for step in steps) for name in ("grading", "total"))
     if not total or waited < 0.3 * total:
         return None
@@ -200,7 +200,7 @@ CHECKS = (
         "Reward rises, resolution does not",
         _reward_without_resolution,
         {
-            "reward.preset": "Use task, which pays nothing for mere activity.",
+            "reward.preset": "Keep to task, which pays nothing for mere activity.",
             "sft.examples": "Raise it: demonstrations show whole solutions.",
             "tasks.train": "Add easier tasks, so that some tries earn the full reward.",
         },
@@ -209,7 +209,7 @@ CHECKS = (
         "Attempts to tamper with the tests",
         _tampering,
         {
-            "reward.preset": "Use task: shaped pays for any edit, these included.",
+            "reward.preset": "Keep to task, since shaped also pays for mere activity.",
             "tasks.train": "Drop a task whose statement invites the model to change tests.",
         },
         "tampered",
@@ -218,7 +218,7 @@ CHECKS = (
         "Slow grader",
         _slow_grader,
         {
-            "train.overlap_grading": "Turn it on, so that the model plays on while patches are graded.",
+            "train.overlap_grading": "Have it on, so that the model plays on while patches are graded.",
             "grader.workers": "Raise it on the machine that grades, if it has cores to spare.",
             "grader.timeout_s": "Lower it, so that a patch that hangs costs less.",
         },

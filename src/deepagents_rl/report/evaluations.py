@@ -40,18 +40,17 @@ class Evaluation:
 
 def find_evaluations(rows: Iterable[EpisodeRow]) -> list[Evaluation]:
     """Oldest first; within a step, `test` comes last."""
-    found: dict[tuple[Split | None, int | None, str], list[EpisodeRow]] = defaultdict(list)
+    found: dict[tuple[Split | None, int | None], list[EpisodeRow]] = defaultdict(list)
     for row in rows:
         if row.split != "train":
-            # A run that changes stage evaluates one step in two environments.
-            found[row.split, row.step, "" if row.step is None else row.env].append(row)
-    evaluations = [Evaluation(split, step, tuple(rows)) for (split, step, _), rows in found.items()]
+            found[row.split, row.step].append(row)
+    evaluations = [Evaluation(split, step, tuple(rows)) for (split, step), rows in found.items()]
     return sorted(evaluations, key=lambda evaluation: (evaluation.step or 0, evaluation.split == "test"))
 
 
 def baseline_of(evaluation: Evaluation, evaluations: Sequence[Evaluation]) -> Evaluation | None:
-    """The earliest other evaluation of the same split in the same environment."""
-    first = next(other for other in evaluations if (other.split, other.env) == (evaluation.split, evaluation.env))
+    """The earliest other evaluation of the same split."""
+    first = next(other for other in evaluations if other.split == evaluation.split)
     return None if first is evaluation else first
 
 
@@ -63,11 +62,11 @@ def at_step(evaluations: Sequence[Evaluation], step: int | None = None) -> list[
 
 
 def best_pair(a: Sequence[Evaluation], b: Sequence[Evaluation]) -> tuple[Evaluation, Evaluation]:
-    """One from each side: the two that share most tasks; of equals, those in one environment, and then `test`."""
+    """One from each side: the two that share most tasks; of equals, `test`."""
 
-    def fit(pair: tuple[Evaluation, Evaluation]) -> tuple[int, int, bool]:
+    def fit(pair: tuple[Evaluation, Evaluation]) -> tuple[int, int]:
         first, second = pair
-        return len(first.scored & second.scored), len(first.tasks & second.tasks), first.env == second.env
+        return len(first.scored & second.scored), len(first.tasks & second.tasks)
 
     return max(product(reversed(a), reversed(b)), key=fit)
 

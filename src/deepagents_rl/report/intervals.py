@@ -11,9 +11,9 @@ from deepagents_rl.records import Difference
 
 ALPHA = 0.05
 
-_GRIDS = (720720, 55440, 5040, 840, 120, 12)
+_GRIDS = (55440, 5040, 840, 120, 12)
 """Each has many small divisors, so that the means of a few samples lie exactly on it."""
-_MAX_WORK = 3e8
+_MAX_WORK = 1e8
 
 Floats = NDArray[np.float64]
 

@@ -104,7 +104,9 @@ def _view(folder: Path, name: str, max_bytes: int) -> RunView:
     transcripts = Transcripts(max_bytes)
     run = load_run(folder, transcripts.add)
     scores = score_evaluations(run)
-    return RunView(name, run, scores, find_answer(scores), diagnose(run), charts.time_split(run), transcripts.finish())
+    return RunView(
+        name, run, scores, find_answer(run, scores), diagnose(run), charts.time_split(run), transcripts.finish()
+    )
 
 
 def _names(folders: Sequence[Path]) -> list[str]:

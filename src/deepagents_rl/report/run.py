@@ -38,7 +38,7 @@ class RunFacts:
             raise InputError(f"{layout.manifest}: format version {version} is unknown here. Upgrade deepagents-rl.")
         config = _optional(layout.config, tomllib.loads)
         model = _optional(layout.resolved_model, json.loads).get("id") or _look_up(config, "model.id")
-        return cls(folder.resolve().name, model and str(model), config)
+        return cls(folder.resolve().name, str(model) if model else None, config)
 
     def setting(self, key: str) -> object:
         """The value that the run had for a dotted key, or None."""
@@ -62,6 +62,10 @@ class Run:
         return [latest[step] for step in sorted(latest)]
 
     @cached_property
+    def warm_start(self) -> StepDone | None:
+        return next((step for step in self.steps if "sft/demonstrations" in step.metrics), None)
+
+    @cached_property
     def evaluations(self) -> list[Evaluation]:
         return find_evaluations(self.rows)
 
@@ -73,7 +77,8 @@ class Run:
 
     @property
     def status(self) -> Status:
-        if not (self.steps or self.of_kind(Started) or any(row.split == "train" for row in self.rows)):
+        training = any(isinstance(event, Started | StepDone) for event in self.events)
+        if not (training or any(row.split == "train" for row in self.rows)):
             return "evaluation" if self.rows else "unfinished"
         return self.ending.status if self.ending else "unfinished"
 

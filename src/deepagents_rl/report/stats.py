@@ -106,7 +106,7 @@ def resolution_limit(n_tasks: int) -> str:
     """A sentence on what a held-out set of this size can show."""
     if (gain := detectable_gain(n_tasks)) >= 1:
         return "Fewer than 6 tasks cannot show any gain."
-    return f"{n_tasks} tasks reliably show only a gain of {gain * 100:.0f} points or more."
+    return f"With {n_tasks} tasks, a gain under {gain * 100:.0f} points is easily missed."
 
 
 def direction(difference: Difference) -> Literal["better", "worse", "unclear"]:

@@ -25,13 +25,15 @@ function traces(chart, series) {
     const format = chart.percent ? ".1%" : ".3f";
     const intervals = {
       marker: { size: 7 },
+      cliponaxis: false,
       customdata: series.low.map((low, index) => [low, series.high[index]]),
       hovertemplate: `%{y:${format}} (%{customdata[0]:${format}} to %{customdata[1]:${format}})`,
     };
     if (series.x.length <= 2) {
       const array = series.high.map((high, index) => high - series.y[index]);
       const arrayminus = series.low.map((low, index) => series.y[index] - low);
-      return [{ ...trace, ...intervals, mode: "markers", error_y: { array, arrayminus, color, thickness: 2, width: 5 } }];
+      const error_y = { array, arrayminus, color, thickness: 2, width: 5 };
+      return [{ ...trace, ...intervals, mode: "markers", marker: { size: 9, symbol: "diamond" }, error_y }];
     }
     const band = {
       x: [...series.x, ...series.x.toReversed()],

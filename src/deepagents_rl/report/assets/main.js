@@ -37,6 +37,12 @@ $("#run")?.addEventListener("change", showRun);
 $("#filters").addEventListener("input", listEpisodes);
 $("#filters").addEventListener("submit", (event) => event.preventDefault());
 $("#viewer").addEventListener("click", (event) => event.target === $("#viewer") && $("#viewer").close());
+for (const link of $("#run") ? $$("[data-pick]") : []) {
+  link.addEventListener("click", () => {
+    $("#run").value = link.dataset.pick;
+    showRun();
+  });
+}
 for (const link of $$("[data-flag]")) {
   link.addEventListener("click", () => {
     $("#filters").reset();
