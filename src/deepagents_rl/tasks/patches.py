@@ -6,6 +6,7 @@ A patch is text decoded as UTF-8 with `surrogateescape`, and only `\\n` ends a l
 import codecs
 import os
 import re
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -116,6 +117,8 @@ def apply_patch(folder: Path, text: str, *, fuzz: bool = False) -> None:
     result = git("apply", "--whitespace=nowarn", *options, "-", cwd=folder, stdin=data, env=outside, check=False)
     if result.returncode == 0:
         return
+    if -result.returncode in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL):
+        raise Fault(f"git was stopped while it applied a patch in {folder}. Try again.")
     complaint = result.stderr.decode(errors="replace").strip()
     # The patch's own paths appear in git's messages, so it must not be able to pose as a full disk.
     if (trouble := _DISK_TROUBLE.search(complaint)) and trouble[1] not in _unescape(text):

@@ -35,7 +35,8 @@ MAX_PROCESSES = 4096
 MAX_FILE_BYTES = 2 * 2**30
 MAX_OUTPUT_BYTES = 32 * 2**20
 SPARE_LIFETIME_S = 900
-ENGINE_ERRORS = (DockerException, RequestException, HTTPError)
+ENGINE_ERRORS = (DockerException, RequestException, HTTPError, KeyError)
+"""The SDK raises `KeyError` for an error reply with no `message`, as a proxy's may be."""
 
 _NEITHER_FILE_NOR_LINK = 0x87280000
 """Of the type bits in a file mode as Go writes it."""
