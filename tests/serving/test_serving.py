@@ -193,6 +193,16 @@ def test_episodes_are_bounded_and_an_abandoned_one_frees_its_place_ungraded(task
     assert grader.patches == []
 
 
+@pytest.mark.parametrize("name", ["localize", "search_replace"])
+def test_other_environments_are_served_alike(tasks, name):
+    env = own_environment(f"env.name={name}")
+    with Episodes(Stage(env, tasks, None), 1) as episodes:
+        episode = episodes.start(Reset())
+        episode.opening.result(timeout=120)
+        results = [episode.act(Action(text=turn)).result(timeout=120) for turn in env.demonstrate(tasks[0]).turns]
+    assert (results[-1].done, results[-1].reward) == (True, 1)
+
+
 def test_an_idle_episode_ends(tasks):
     with Episodes(Stage(own_environment(), tasks, Failing()), 1, idle_s=0.01) as episodes:
         episode = episodes.start(Reset())

@@ -1,8 +1,5 @@
 """`agent`: the model fixes an issue with the seven tools."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from deepagents_rl.envs import worked_example as example
 from deepagents_rl.envs.base import Outcome, Session, Step
 from deepagents_rl.envs.demonstrations import as_turns, plan_fix
@@ -26,10 +23,8 @@ EXAMPLE = (
 class AgentEnv(RepairEnv):
     name = "agent"
 
-    @contextmanager
-    def open(self, task: Task) -> Iterator[Session]:
-        with self.sandbox.workspace(task) as workspace:
-            yield _Session(self, workspace)
+    def start(self, workspace: Workspace) -> Session:
+        return _Session(self, workspace)
 
     def demonstrate(self, task: Task) -> Script:
         plan = plan_fix(task, self.reference(task), can_test=self.can_test(task))

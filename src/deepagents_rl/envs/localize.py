@@ -1,8 +1,7 @@
 """`localize`: the model searches and reads, then names the files to change. It needs no tests and no grader."""
 
 import re
-from collections.abc import Iterator, Set
-from contextlib import contextmanager
+from collections.abc import Set
 
 from deepagents_rl.envs import worked_example as example
 from deepagents_rl.envs.base import Outcome, Score, Session, Step
@@ -35,10 +34,8 @@ class LocalizeEnv(RepositoryEnv):
             )
         super().prepare(task)
 
-    @contextmanager
-    def open(self, task: Task) -> Iterator[Session]:
-        with self.sandbox.workspace(task) as workspace:
-            yield _Session(self, workspace)
+    def start(self, workspace: Workspace) -> Session:
+        return _Session(self, workspace)
 
     def score(self, task: Task, outcome: Outcome, verdict: Verdict | None) -> Score:
         if outcome.failure:

@@ -1,18 +1,19 @@
 """What the environments that work in a copy of the task's repository have in common."""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from deepagents_rl.config import Config
 from deepagents_rl.envs import worked_example
-from deepagents_rl.envs.base import Environment, Outcome, Prompt, Score
+from deepagents_rl.envs.base import Environment, Outcome, Prompt, Score, Session
 from deepagents_rl.envs.changes import Change, changes_of, reference_changes
 from deepagents_rl.envs.evidence import editing_evidence, reading_evidence
 from deepagents_rl.envs.rewards import PRESETS
 from deepagents_rl.envs.tool_use import ToolUse, printable, repository_path
 from deepagents_rl.records import Message, Task, Verdict
-from deepagents_rl.sandbox import OVERSIZE_PATCH, Sandbox
+from deepagents_rl.sandbox import OVERSIZE_PATCH, Sandbox, Workspace
 from deepagents_rl.tasks import python_env, source_tree
 from deepagents_rl.tasks.patches import PatchError, parse_patch
 
@@ -28,6 +29,15 @@ class RepositoryEnv(Environment):
     def __init__(self, config: Config, sandbox: Sandbox) -> None:
         super().__init__(config, sandbox)
         self._references: dict[str, list[Change]] = {}
+
+    @contextmanager
+    def open(self, task: Task) -> Iterator[Session]:
+        with self.sandbox.workspace(task) as workspace:
+            yield self.start(workspace)
+
+    @abstractmethod
+    def start(self, workspace: Workspace) -> Session:
+        """Begin an episode in a fresh workspace."""
 
     def prepare(self, task: Task) -> None:
         source_tree(task)

@@ -2,8 +2,6 @@
 
 import re
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from deepagents_rl.envs import worked_example as example
@@ -53,10 +51,8 @@ class ShellEnv(RepairEnv):
             raise DarlError(f"The shell environment needs a sandbox to run commands in. {self.sandbox.explanation}")
         super().prepare(task)
 
-    @contextmanager
-    def open(self, task: Task) -> Iterator[Session]:
-        with self.sandbox.workspace(task) as workspace:
-            yield _Session(self, workspace)
+    def start(self, workspace: Workspace) -> Session:
+        return _Session(self, workspace)
 
     def demonstrate(self, task: Task) -> Script:
         plan = plan_fix(task, self.reference(task), can_test=self.can_test(task))
