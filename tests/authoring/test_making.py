@@ -25,7 +25,8 @@ FILES = {
     "src/shop/traps.py": (
         "def size(text):\n    return int(text)\n\n\nassert size('1') == 1\n\n\n"
         "def wait(ready):\n    while not ready:\n        pass\n\n\n"
-        "def unchecked(x):\n    return x + x\n"
+        "def unchecked(x):\n    return x + x\n\n\n"
+        "def fickle(x):\n    return x * x\n"
     ),
     "tests/test_prices.py": (
         "import time\n\nimport pytest\n\nfrom shop.prices import cost\n\n\n"
@@ -35,7 +36,9 @@ FILES = {
         "def test_always_fails():\n    assert cost(1, 1) == 99\n"
     ),
     "tests/test_traps.py": (
-        "from shop.traps import size, unchecked, wait\n\n\ndef test_all():\n    size('2'), unchecked(1), wait(True)\n"
+        "import os\n\nfrom shop.traps import fickle, size, unchecked, wait\n\n\n"
+        "def test_all():\n    size('2'), unchecked(1), wait(True)\n\n\n"
+        "def test_fails_in_the_first_run_only():\n    assert fickle(3) == 9 or 'DARL_PROBE_REPORT' not in os.environ\n"
     ),
 }
 
@@ -81,7 +84,7 @@ def test_made_tasks_are_sound(make, runner, repo):
         assert task.extra["functions"] == ["src/shop/prices.py::cost"]
         assert task.fail_to_pass == ("tests/test_prices.py::test_cost",)
         assert task.pass_to_pass == ("tests/test_prices.py::test_type",)
-        assert task.requirements[0].startswith("pytest==")
+        assert [pin.partition("==")[:2] for pin in task.requirements] == [("coverage", "=="), ("pytest", "==")]
     assert git("status", "--porcelain", "--ignored", cwd=repo).stdout == b""
 
 
@@ -104,8 +107,12 @@ def test_a_second_run_picks_up_the_first_and_runs_nothing(make):
 def test_unsound_bugs_are_dropped(project, sandbox, runner, monkeypatch):
     trials = Trials(project, sandbox, runner)
     bugs = {bug.functions[0]: bug for bug in single_bugs(_tested_files(project), 0)}
-    assert set(bugs) == {"cost", "size", "wait", "unchecked"}
-    assert [trials.run(bugs[name]) for name in ("size", "unchecked")] == ["import failure", "undetected"]
+    assert set(bugs) == {"cost", "size", "wait", "unchecked", "fickle"}
+    assert [trials.run(bugs[name]) for name in ("size", "unchecked", "fickle")] == [
+        "import failure",
+        "undetected",
+        "flaky",
+    ]
     monkeypatch.setattr("deepagents_rl.authoring.trials._HANG_AFTER_S", 1.5)
     monkeypatch.setattr("deepagents_rl.authoring.trials._HANG_FACTOR", 0)
     assert trials.run(bugs["wait"]) == "hang"
@@ -145,6 +152,12 @@ def test_an_override_replaces_what_is_detected(repo, sandbox):
     assert project.command_for([frozenset([0])])[0] == "PYTHONPATH=src pytest -k prices tests/test_prices.py"
     with pytest.raises(DarlError, match=r"(?s)No pytest test of shop passes.*--test-cmd.*not found"):
         open_project(str(repo), sandbox, (), "no-such-program")
+
+
+def test_a_command_that_cannot_be_narrowed_stops_before_any_bug_is_tried(project, sandbox, runner, tmp_path):
+    broken = dataclasses.replace(project, template=project.template.replace(test_cmd="echo only"), notes=tmp_path)
+    with pytest.raises(DarlError, match="no test passes with `echo only tests/"):
+        make_tasks(broken, Recipe(1), sandbox, runner, lambda kept, tried: pytest.fail("a bug was tried"))
 
 
 @pytest.mark.slow

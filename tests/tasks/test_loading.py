@@ -88,6 +88,14 @@ def test_a_large_file_is_streamed_and_its_rows_are_bounded(tmp_path, monkeypatch
         load_tasks(file)
 
 
+def test_a_misspelled_column_is_pointed_out_once(tmp_path, caplog):
+    rows = [{"instance_id": name, "PASS_TO_PAS": ["t"], "hints_text": ""} for name in "ab"]
+    with caplog.at_level("WARNING", "deepagents_rl"):
+        load_tasks(write_tasks(tmp_path / "t.jsonl", rows))
+    (message,) = caplog.messages
+    assert message.endswith("line 1: the column 'PASS_TO_PAS' is not used. Did you mean 'pass_to_pass'?")
+
+
 def test_swebench_rows_as_published(shared_data):
     tasks = load_tasks(shared_data / "swebench-lite-dev.jsonl")
     assert len(tasks) == 23

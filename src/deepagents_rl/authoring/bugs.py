@@ -77,7 +77,7 @@ def single_bugs(files: Iterable[tuple[PythonFile, Coverage]], seed: int) -> Iter
     seen = set()
     for site in sorted(sites, key=turn):
         try:
-            code = cst.ensure_type(site.module.deep_replace(site.node, site.wrong), cst.Module).code  # type: ignore[arg-type]
+            code = cst.ensure_type(site.module.deep_replace(site.node, site.wrong), cst.Module).code  # type: ignore[type-var]
         except cst.CSTValidationError:
             continue
         old, new = parse(site.module.code), parse(code)

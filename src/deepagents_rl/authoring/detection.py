@@ -20,7 +20,7 @@ _UNWANTED_PACKAGE = re.compile(
     r"|tox.*|nox|pre-commit|mypy|pyright|ruff|black|isort|flake8.*|pylint|sphinx.*|twine|types-.*"
 )
 _UNWANTED_OPTION = re.compile(
-    r"--(?:no-)?cov.*|-n(?:\d+|auto)?|--(?:numprocesses|dist|maxfail|durations)(?:=.*)?|-x|--exitfirst|--lf|--ff"
+    r"--(?:no-)?cov.*|-n(?:\d+|auto)?|--(?:numprocesses|dist|maxfail|durations|color)(?:=.*)?|-x|--exitfirst|--lf|--ff"
     r"|--doctest.*|--(?:black|flake8|mypy|ruff)"
 )
 

@@ -47,6 +47,7 @@ def make_tasks(
 ) -> Made:
     """Up to `recipe.count` tasks, the same for any number of workers. `progress` gets the bugs kept and tried."""
     trials = Trials(project, sandbox, runner)
+    trials.verify()
     kept: dict[Bug, Task] = {}
     rejected: Counter[Rejection] = Counter()
     symptoms: set[object] = set()

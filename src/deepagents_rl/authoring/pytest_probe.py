@@ -22,10 +22,8 @@ tracer = None
 if os.environ.get("DARL_PROBE_COVERAGE"):
     import coverage
 
-    os.environ.pop("COVERAGE_CORE", None)
+    os.environ["COVERAGE_CORE"] = "ctrace"  # the default on new Pythons cannot tell tests apart
     tracer = coverage.Coverage(data_file=None, config_file=False, include=[os.path.join(ROOT, "*")])
-    if hasattr(tracer.config, "core"):
-        tracer.set_option("run:core", "ctrace")  # the default on new Pythons cannot tell tests apart
 
 # A test that starts pytest itself must not load this plugin again.
 os.environ.pop("PYTEST_PLUGINS", None)
@@ -44,7 +42,7 @@ def pytest_collection_finish(session: Any) -> None:
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_protocol(item: Any) -> Iterator[None]:
     if isinstance(item, pytest.Function):  # a doctest lives in the source, where the model could change it
-        rootdir = str(item.config.rootdir)
+        rootdir = str(item.config.rootpath)
         tests[item.nodeid] = {
             "id": item.nodeid,
             "file": os.path.relpath(os.path.realpath(os.path.join(rootdir, item.nodeid.split("::")[0])), ROOT),

@@ -90,10 +90,11 @@ def open_project(repo: str, sandbox: Sandbox, requirements: Sequence[str], test_
     tree = source_tree(source)
     name = project_name(tree) or canonicalize_name(re.split(r"[/:=]", (source.repo or repo).removesuffix(".git"))[-1])
     wanted = wanted or detect_requirements(tree)
-    wanted += [] if "pytest" in map(name_of, wanted) else ["pytest"]
+    # The tasks keep coverage too: the suite is only known to pass with it, and pytest's settings may name it.
+    wanted += ["pytest", "coverage>=7"]
     whole = source.replace(
         python=f"{sys.version_info.major}.{sys.version_info.minor}",
-        requirements=(*wanted, "coverage>=7"),
+        requirements=tuple(wanted),
         test_cmd=(test_cmd or detect_test_command(tree)).strip(),
         setup_patch=_metadata_patch(tree),
     )

@@ -56,6 +56,22 @@ class Trials:
         self._baselines: dict[str, frozenset[str]] = {}
         self._baseline_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
+    def verify(self) -> None:
+        """Fail now, rather than drop every bug, if the grader cannot run a part of the suite by itself."""
+        note = self._project.notes / "verified"
+        if note.is_file():
+            return None
+        one_of_each_file = {test.file: number for number, test in enumerate(self._project.suite.tests) if test.passed}
+        commands = [self._project.command_for([frozenset([number])]) for number in one_of_each_file.values()]
+        for command, _ in sorted(commands, key=lambda pair: pair[1])[:3]:
+            run = self._runner.run_tests(self._project.template.replace(test_cmd=command), "")
+            if run.finished and any(run.outcomes.get(test) is Outcome.PASSED for test in self._passing):
+                return note.touch()
+        raise DarlError(
+            f"The whole suite runs, but no test passes with `{command}`. Give a --test-cmd that starts in the "
+            f"project's root and ends in pytest's arguments. The output ends:\n{run.output.strip()[-2000:]}"
+        )
+
     def run(self, bug: Bug) -> Planted | Rejection:
         note = self._project.notes / f"trial-{bug.key}.json"
         if note.is_file():
@@ -109,11 +125,6 @@ class Trials:
         with self._baseline_locks[command]:
             if command not in self._baselines:
                 runs = [self._runner.run_tests(clean, "") for _ in range(RUNS)]
-                if not runs[0].finished:
-                    raise DarlError(
-                        f"The tests do not finish without any bug, as `{command}`. Give a --test-cmd that ends in "
-                        f"pytest's arguments. The output ends:\n{runs[0].output.strip()[-2000:]}"
-                    )
                 self._baselines[command] = frozenset(
                     test for test in self._passing if all(run.outcomes.get(test) is Outcome.PASSED for run in runs)
                 )

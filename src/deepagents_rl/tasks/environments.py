@@ -117,12 +117,10 @@ def _build(draft: Path, python: str, requirements: list[str], project: str | Non
     excludes = draft / "excludes.txt"
     excludes.write_text(project or "")
     flags += ["--excludes", excludes.as_uri()] if project else []
-    run(
-        "install its requirements",
-        "Check them, the network and your index settings.",
-        *(uv, "pip", "install", "-q", "--python", interpreter, "--compile-bytecode", "--link-mode=copy", *flags),
-        *("--", *requirements),
-    )
+    # uv cannot compile for Python 3.6.
+    flags += [] if (draft / "lib" / "python3.6").is_dir() else ["--compile-bytecode"]
+    install = ["pip", "install", "-q", "--python", str(interpreter), "--link-mode=copy", *flags, "--", *requirements]
+    run("install its requirements", "Check them, the network and your index settings.", uv, *install)
     excludes.unlink()
 
 

@@ -51,7 +51,7 @@ def folder_tree(folder: Path, trees: Path) -> Path:
 
     paths = sorted(set(_list(folder, "", trees.parent)))
     parents = {parent for path in paths for parent in Path(path).parents} | {Path()}
-    watched = [str(folder / path) for path in (*paths, *parents)]
+    watched = [str(folder / path) for path in (*paths, *map(str, parents))]
     signature = _signature(watched)
     try:
         files = [path for path in paths if not _is_task_file(folder / path)]

@@ -50,7 +50,7 @@ def _usable(locations: list[str]) -> tuple[str, ...]:
 def pip_indexes() -> Indexes:
     home = Path(os.path.expanduser("~"))
     chosen = os.environ.get("PIP_CONFIG_FILE", "")
-    files = [
+    files: list[str | Path] = [
         "/etc/xdg/pip/pip.conf",
         "/etc/pip.conf",
         home / ".pip/pip.conf",

@@ -1,5 +1,6 @@
 """From a spec (`PATH`, `PATH:split`, `hf:owner/name:split` or `sample`) to rows and tasks."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -11,7 +12,9 @@ from deepagents_rl.records import Task
 from deepagents_rl.tasks import sample
 from deepagents_rl.tasks.fields import git_url
 from deepagents_rl.tasks.formats import Rows, read_rows
-from deepagents_rl.tasks.rows import field_for, task_from_row
+from deepagents_rl.tasks.rows import field_for, misspelled_field, task_from_row
+
+log = logging.getLogger(__name__)
 
 HUB_PREFIX = "hf:"
 
@@ -21,9 +24,10 @@ def load_tasks(spec: str | Path, *, limit: int | None = None) -> list[Task]:
     path = spec_path(spec)
     tasks: list[Task] = []
     places: dict[str, str] = {}
+    unknown: set[str] = set()
     for where, row in islice(iter_rows(spec), limit):
         task = task_from_row(row, where, path.parent if path else None)
-        if path is None and task.repo and not (git_url(task.repo) or "").startswith("http") and "/" in task.repo:
+        if path is None and task.repo and _is_private(task.repo):
             raise InputError(f"{where}, field 'repo': a Hub dataset may only name owner/name or an http(s) URL.")
         if task.instance_id in places:
             raise InputError(
@@ -32,6 +36,10 @@ def load_tasks(spec: str | Path, *, limit: int | None = None) -> list[Task]:
             )
         places[task.instance_id] = where
         tasks.append(task)
+        for column in sorted(task.extra.keys() - unknown):
+            unknown.add(column)
+            if (meant := misspelled_field(column)) and not getattr(task, meant):
+                log.warning("%s: the column %r is not used. Did you mean '%s'?", where, column, meant)
     return tasks
 
 
@@ -99,6 +107,12 @@ def check_disjoint(sets: Mapping[str, Sequence[Task]]) -> None:
                 f"{owner} and {name} overlap in {len(ids)} task(s): {', '.join(ids[:5])}. Held-out tasks must "
                 "never be trained on: give each its own file, or its own split with PATH:split."
             )
+
+
+def _is_private(repo: str) -> bool:
+    """Whether fetching it would read this machine's files or use its SSH keys."""
+    url = git_url(repo)
+    return not url.startswith("http") if url else os.path.isabs(repo)
 
 
 def _identities(task: Task) -> list[object]:

@@ -1,6 +1,7 @@
 """One row of a task file or dataset, in any of the spellings and shapes in use, as a Task."""
 
 import base64
+import difflib
 import json
 import math
 import os
@@ -26,12 +27,19 @@ _SPELLINGS = {name: name for name in Task.model_fields if name != "extra"} | {
     "pass_to_pass_json": "pass_to_pass",
 }
 _LISTS = ("fail_to_pass", "pass_to_pass", "requirements")
+_NUMBERS_READ_AS_TEXT = {"instance_id": (int,), "split": (int,), "python": (int, float)}
 _PATCHES = ("patch", "test_patch", "setup_patch")
 
 
 def field_for(column: str) -> str | None:
     """The Task field that a column fills, whatever its case and spacing."""
     return _SPELLINGS.get(re.sub(r"[ -]", "_", column.strip().lower()))
+
+
+def misspelled_field(column: str) -> str | None:
+    """The field that an unknown column's name is a letter or two away from."""
+    close = [] if field_for(column) else difflib.get_close_matches(column.lower()[:80], _SPELLINGS, 1, cutoff=0.87)
+    return _SPELLINGS[close[0]] if close else None
 
 
 def task_from_row(row: Mapping[str, Any], where: str, base: Path | None = None) -> Task:
@@ -124,8 +132,7 @@ def _read(field: str, raw: Any, base: Path | None) -> Any:
 def _text(raw: Any, field: str) -> str:
     if field == "python" and raw in (3.1, 3.2):
         raise ValueError(f'as a number, {raw}0 is read as {raw}. Put the version in quotes: "{raw}0".')
-    numbers = {"instance_id": int, "split": int, "python": (int, float)}.get(field, ())
-    if isinstance(raw, numbers) and not isinstance(raw, bool):
+    if type(raw) in _NUMBERS_READ_AS_TEXT.get(field, ()):
         return str(raw)
     if not isinstance(raw, str):
         raise ValueError(f"expected text, found {type(raw).__name__}. Write it as one string in quotes.")
