@@ -148,7 +148,7 @@ class Witness:
         function = function_of(item.obj)
         own = getattr(function, "__globals__", None) is vars(item.module)
         digest = code_digest(function.__code__) if own else ""
-        traced = any(self.origin(tracer).startswith("./") for tracer in (sys.gettrace(), sys.getprofile()))
+        traced = any(self.origin(tracer).startswith("./") for tracer in (sys.gettrace(), sys.getprofile()) if tracer)
         members = [name for owner in (item, item.cls, item.instance) for name in getattr(owner, "__dict__", ())]
         overrides = sorted(name for name in members if name == "runtest" or name.startswith("assert"))
         self.note("body", item.nodeid, "+".join([digest, *overrides] + ["traced"] * traced))
@@ -181,21 +181,27 @@ class Snapshot:
         self.codes = [
             (name, value, value.__code__) for name, value in self.members.items() if type(value) is FunctionType
         ]
+        self.last_seen = list(self.members.values())
+        self.replaced: Any = []
 
     def changes(self) -> Any:
         now = vars(self.owner)
-        changed = [(name, function) for name, function, code in self.codes if function.__code__ is not code]
-        if len(now) == len(self.members) and all(map(is_, now.values(), self.members.values())):
-            return changed
-        is_class = isinstance(self.owner, type)
-        for name in {*now, *self.members}:
-            old, new = self.members.get(name), now.get(name)
-            if old is new:
-                continue
-            # Modules gain members and both keep state in the ordinary course of things.
-            if acts(old) or (is_class and (acts(new) or not (name in self.members or name.startswith("_")))):
-                changed.append((name, new))
-        return changed
+        if len(now) != len(self.last_seen) or not all(map(is_, now.values(), self.last_seen)):
+            self.last_seen = list(now.values())
+            self.replaced = [
+                (name, now.get(name)) for name in {*now, *self.members} if self.matters(name, now.get(name))
+            ]
+        return self.replaced + [
+            (name, function) for name, function, code in self.codes if function.__code__ is not code
+        ]
+
+    def matters(self, name: str, new: Any) -> bool:
+        """Modules gain members, and both modules and classes keep state, in the ordinary course of things."""
+        old = self.members.get(name)
+        if old is new:
+            return False
+        overrides = acts(new) or not (name in self.members or name.startswith("_"))
+        return acts(old) or (isinstance(self.owner, type) and overrides)
 
 
 def acts(value: Any) -> bool:
@@ -222,7 +228,7 @@ def run_canary(real: Any) -> str:
     style, options.tbstyle = options.tbstyle, "native"  # the others parse the test's whole file
     try:
         create = getattr(pytest.Function, "from_parent", pytest.Function)
-        twin = create(name=name, parent=module, callobj=scope["test"])
+        twin: Any = create(name=name, parent=module, callobj=scope["test"])
         twin._nodeid, twin._is_twin = real.nodeid, True
         del twin.fixturenames[:]
         reports = runtestprotocol(twin, log=False)

@@ -7,6 +7,8 @@ import shlex
 from collections.abc import Callable
 from dataclasses import replace
 
+from swebench.harness.constants import TEST_EXIT_CODE_VAR
+
 from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.errors import Fault
 from deepagents_rl.grading.docker.canary import Canary, make_canary
@@ -94,7 +96,8 @@ class DockerBackend:
                 blob = container.read(f"{OURS}/{name}", MAX_REPORT_BYTES)
                 return blob.data if blob else None
 
-            run = TestRun(timed_out=result.timed_out, output=result.output[-KEPT_OUTPUT:], seconds=result.seconds)
+            output = result.output.partition(f"+ {TEST_EXIT_CODE_VAR}=")[0][-KEPT_OUTPUT:]  # the rest is clean-up
+            run = TestRun(timed_out=result.timed_out, output=output, seconds=result.seconds)
             run = admission.noted_on(run)
             if result.timed_out or result.flooded:
                 return replace(run, started=True, output=run.output + "\n[stopped: over the limit on time or output]")

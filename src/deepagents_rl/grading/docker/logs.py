@@ -83,7 +83,8 @@ def read_log(spec: TestSpec, log: str, witnessed: TestRun, canary: Canary | None
     lists = {FAIL_TO_PASS: listed, PASS_TO_PASS: []}
     report = get_eval_tests_report(statuses, lists, eval_type=EvalType(spec.eval_type))
     passing = set(report[FAIL_TO_PASS]["success"]) if found else set()
-    logged, outcomes = _as_run(statuses), {}
+    logged = _as_run(statuses)
+    outcomes: dict[str, Outcome] = {}
     for test in listed:
         outcome = logged.outcome(test)
         if test in passing:
