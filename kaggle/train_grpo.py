@@ -19,6 +19,7 @@ import tomllib
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from http.client import HTTPException
 from importlib import metadata
 from pathlib import Path
@@ -80,18 +81,23 @@ def read_store() -> dict[str, str]:
     return values
 
 
-def download(url: str, token: str, sha256: str | None = None) -> bytes:
+@cache  # each one loads the system's certificates
+def opener(origin: tuple[str, ...], token: str) -> urllib.request.OpenerDirector:
     class Authorize(urllib.request.BaseHandler):  # on each hop, but never to the storage that the Hub redirects to
         def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
-            if urlsplit(request.full_url)[:2] == urlsplit(url)[:2]:
+            if urlsplit(request.full_url)[:2] == origin:
                 request.add_unredirected_header("Authorization", f"Bearer {token}")
             return request
 
         https_request = http_request
 
+    return urllib.request.build_opener(Authorize)
+
+
+def download(url: str, token: str, sha256: str | None = None) -> bytes:
     for pause in (1, 4, 15, 40, 0):
         try:
-            with urllib.request.build_opener(Authorize).open(url, timeout=60) as reply:
+            with opener(urlsplit(url)[:2], token).open(url, timeout=60) as reply:
                 content = reply.read()
             if sha256 in (None, hashlib.sha256(content).hexdigest()):
                 return content
@@ -131,7 +137,7 @@ def install(bundle: Path, venv: Path, environment: dict[str, str]) -> str:
     It sees nothing else of the image, where a torchvision, torchao or TensorFlow that was built for other versions
     would break our imports. pip meets torch only as a description, so it can neither replace nor download it.
     """
-    torch = next(metadata.distributions(name="torch"), None)
+    torch = next(iter(metadata.distributions(name="torch")), None)
     if torch is None:
         raise SystemExit(f"{sys.executable} has no torch. Use Kaggle's standard image, or install torch 2.11 or later.")
     print(f"Installing beside the image's torch {torch.version}")
@@ -148,7 +154,7 @@ def install(bundle: Path, venv: Path, environment: dict[str, str]) -> str:
     if run([*pip, "-r", bundle / "requirements.txt", "-c", venv / "pins.txt"], venv, environment):
         raise SystemExit("The dependencies could not be installed: see pip's message above.")
     for package in metadata.distributions():
-        if FROM_THE_IMAGE.fullmatch(package.metadata.get("Name", "")):
+        if FROM_THE_IMAGE.fullmatch(package.name or ""):
             for top in {file.parts[0] for file in package.files or ()} - {"..", "__pycache__"}:
                 if not (site / top).exists():
                     (site / top).symlink_to(str(package.locate_file(top)))

@@ -72,7 +72,7 @@ class Rehearsal:
     def on_laptop(self, *command, **env):
         self.printed.append(succeed(command, self.laptop, self.hub.env | self.kaggle.env(self.folder / "home") | env))
 
-    def run_kernel(self, image_python):
+    def run_kernel(self, python=sys.executable, *, install=False):
         """A new machine, with only the script that Kaggle received and the datasets that it names."""
         root = self.folder / f"session-{len(self.kaggle.kernels)}"
         self.kaggle.mount(root)
@@ -80,8 +80,8 @@ class Rehearsal:
         (root / "script.py").write_text(self.kaggle.kernels[-1]["text"])
         env = self.hub.env | {"DARL_KAGGLE_ROOT": str(root), "TMPDIR": str(root / "tmp")}
         env |= {"HF_HOME": str(root / "tmp" / "hub"), "DARL_CACHE": str(cache_dir()), "CUDA_VISIBLE_DEVICES": ""}
-        env |= {} if image_python else {"DARL_KERNEL_PYTHON": sys.executable}
-        self.printed.append(succeed([image_python or sys.executable, root / "script.py"], root / "working", env))
+        env |= {} if install else {"DARL_KERNEL_PYTHON": str(python)}
+        self.printed.append(succeed([python, root / "script.py"], root / "working", env))
         files = [path for path in (root / "working").rglob("*") if path.is_file()]
         self.kaggle.output = {str(path.relative_to(root / "working")): path.read_bytes() for path in files}
         self.kaggle.log = self.printed[-1].splitlines()
@@ -125,10 +125,10 @@ def test_a_run_goes_to_kaggle_outlives_its_kernel_and_comes_back(rehearsal):
 
     darl = (sys.executable, "-m", "deepagents_rl", "kaggle")
     rehearsal.on_laptop(*darl, "push", "run.toml")
-    first = rehearsal.run_kernel(None)
+    first = rehearsal.run_kernel()
     rehearsal.on_laptop(sys.executable, "push_to_hf.py", "run.toml", "--set", "train.steps=2")
     rehearsal.on_laptop(Path(sys.executable).with_name("kaggle"), "kernels", "push", "-p", "kaggle")
-    second = rehearsal.run_kernel(None)
+    second = rehearsal.run_kernel()
     rehearsal.on_laptop(*darl, "pull", "--out", "pulled")
 
     assert second.manifest.read_text() == first.manifest.read_text()
@@ -168,11 +168,11 @@ def test_from_a_wheel_the_kernel_installs_its_pins_and_passes_doctor_and_smoke(r
 
     rehearsal.on_laptop(*push, "--doctor", PYTHONPATH=str(site))
     assert str(site) in rehearsal.printed[-1]
-    rehearsal.run_kernel(image_python)
+    rehearsal.run_kernel(image_python, install=True)
     assert "The reference fix of calc-train resolves it" in rehearsal.printed[-1]
 
     rehearsal.on_laptop(*push, "--set", "run.mode=smoke", PYTHONPATH=str(site))
-    layout = rehearsal.run_kernel(image_python)
+    layout = rehearsal.run_kernel(rehearsal.folder / "session-1/tmp/deepagents-rl/venv/bin/python")
     assert json.loads(layout.smoke_report.read_text())["hard_ok"]
     repo = rehearsal.hub.repos["ada/coder"]
     assert any(branch.startswith("default-smoke-") for branch in repo.branches)

@@ -93,6 +93,13 @@ def test_settings_may_be_json_numbers_and_booleans():
     assert (config.train.temperature, config.langfuse.enabled, config.env.force_first_tool) == (0.5, False, True)
 
 
+@pytest.mark.parametrize("value", ["Infinity", "NaN", "1e999"])
+def test_a_number_that_is_none_is_refused_by_name(value):
+    Path("secrets.json").write_text(f'{{"DARL_GEN_TEMPERATURE": {value}}}')
+    with pytest.raises(InputError, match="DARL_GEN_TEMPERATURE"):
+        load_config(None, (), load_secrets().values)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

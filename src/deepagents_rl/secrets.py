@@ -62,7 +62,7 @@ class Secrets:
     @cached_property
     def spellings(self) -> Mapping[str, str]:
         """Each way that a secret may be written in a log or a file, longest first, with the secret's name."""
-        found = {}
+        found: dict[str, str] = {}
         for name, value in (*self.values.items(), *self.overridden):
             if name in _ALL_SECRET_NAMES and len(value) >= _SHORTEST:
                 found |= dict.fromkeys((value, json.dumps(value)[1:-1], quote(os.fsencode(value), safe="")), name)
@@ -166,9 +166,9 @@ def _read_file(path: Path) -> dict[str, str]:
     """The known names of a file. Others are left alone, as another program's file may have the same name."""
     if path.is_file() and path.stat().st_size > _MAX_FILE_BYTES:
         raise InputError(f"{path}: larger than 1 MB, so it is not a secrets file. Start from secrets.example.json.")
-    text = read_text(path).strip("\ufeff\x1a")
+    text = read_text(path).strip("\ufeff\x1a").rstrip() or "{}"
     try:
-        pairs = json.loads((text.strip() and text) or "{}", object_pairs_hook=tuple, parse_float=str, parse_int=str)
+        pairs = json.loads(text, object_pairs_hook=tuple, parse_float=str, parse_int=str, parse_constant=str)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Use straight double quotes and no "

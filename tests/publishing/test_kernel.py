@@ -94,6 +94,14 @@ def test_it_trains_from_the_pinned_commit_with_its_inputs(darl_kaggle, start, hu
     assert (source / "start.sh").is_symlink() and os.access(source / "run.sh", os.X_OK)
 
 
+def test_a_script_with_no_pin_trains_the_defaults_from_main(darl_kaggle, start, kaggle):
+    darl_kaggle("push")
+    kaggle.kernels[-1]["text"] = render_script(
+        KernelSettings(command="train", repo_id="", commit="main", config="", overrides=[], required=["HF_REPO_ID"])
+    )
+    assert Path(report(start(HF_REPO_ID="ada/coder"))["argv"][1]).read_text() == ""
+
+
 def test_a_request_to_stop_reaches_the_trainer_whose_failure_fails_the_kernel(darl_kaggle, start):
     darl_kaggle("push")
     process = start(LINGER_S="300")

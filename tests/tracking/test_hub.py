@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -135,6 +136,8 @@ def test_a_new_machine_gets_the_newest_state_and_goes_on(hub, tmp_path):
     assert contents(second.layout.root) == expected
     assert second.start().checkpoint(4) == "grpo-step-4"
 
+    with pytest.raises(InputError, match=r"at step 4.*--resume"):
+        first.start()
     assert first.store.restore(), "an older copy of the same run is brought up to date"
     assert first.layout.latest_state() == first.layout.checkpoint(4)
     assert not first.store.restore()
@@ -233,6 +236,24 @@ def test_a_damaged_download_is_fetched_again_or_leaves_nothing(hub, tmp_path):
     assert list(second.layout.root.iterdir()) == []
     hub.failures.clear()
     hub.fail("GET .*resolve-cache.*events", "garble", times=1)
+    assert second.store.restore()
+    assert contents(second.layout.root) == contents(first.layout.root)
+
+
+def test_a_restore_that_was_cut_short_shows_no_state_and_is_done_again(hub, tmp_path, monkeypatch):
+    first = Run(hub, tmp_path / "a").start()
+    first.checkpoint(1)
+    second, replace = Run(hub, tmp_path / "b"), Path.replace
+
+    def interrupt_at_the_log(path, target):
+        if target == second.layout.events:
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", interrupt_at_the_log)
+        second.store.restore()
+    assert second.layout.latest_state() is None
     assert second.store.restore()
     assert contents(second.layout.root) == contents(first.layout.root)
 

@@ -31,12 +31,13 @@ class TaskSet(NamedTuple):
 def preview_tasks(config: Config, sandbox: Sandbox, unread: Collection[str] = ()) -> list[TaskSet]:
     """Each set of tasks that a run plays, checked as the run would check it. Specs in `unread` are left empty."""
     make = cache(lambda name: make_env(with_values(config, {"env.name": name}), sandbox))
-    named = [(f"tasks.{split}", getattr(config.tasks, split), None) for split in _SPLITS]
-    named += [(f"stage {n}", stage.train or config.tasks.train, stage.env) for n, stage in enumerate(config.stages, 1)]
+    named = [(f"tasks.{split}", getattr(config.tasks, split), config.env.name) for split in _SPLITS]
+    for number, stage in enumerate(config.stages, 1):
+        named.append((f"stage {number}", stage.train or config.tasks.train, stage.env or config.env.name))
     sets = []
     for key, spec, name in named:
         if spec:
-            env = make(name or config.env.name)
+            env = make(name)
             tasks = [] if spec in unread else env.load_tasks(spec, None if spec_path(spec) else HUB_ROWS)
             sets.append(TaskSet(key, spec, env.needs_grader, tasks))
     check_disjoint({found.key: found.tasks for found in sets if found.key.startswith("tasks.")})
@@ -59,7 +60,7 @@ def pack_inputs(config: Config, folder: Path) -> Config:
         raise InputError(f"model.id: a kernel cannot see the folder {model}. Upload it to the Hub, and name it there.")
     export = cache(lambda spec: export_tasks(spec, folder))
     specs = {f"tasks.{split}": getattr(config.tasks, split) for split in _SPLITS}
-    values = {key: export(spec) for key, spec in specs.items() if spec and export(spec) != spec}
+    values: dict[str, object] = {key: export(spec) for key, spec in specs.items() if spec and export(spec) != spec}
     if config.stages:
         values["stages"] = [
             stage.model_dump(exclude_unset=True) | ({"train": export(stage.train)} if stage.train else {})

@@ -80,8 +80,14 @@ class HubStore:
         """Create the repository, check write access and settle the prefix. Refuses a name that another run has."""
         self._repo.open_for_writing()
         self._prefix = f"{self._name}-" if self._smoke else self._claim_prefix()
-        if self._own_point() is None and self._pushed_steps():
+        point = self._own_point()
+        if point is None and self._pushed_steps():
             raise self._name_taken()
+        if point and point.step > self._local_step():
+            raise InputError(
+                f"Hub repository {self._repo.repo_id} has this run at step {point.step}, further than "
+                f"{self._layout.root}. Add --resume to go on from there."
+            )
         self._repo.branch(self._state_branch)  # a name that git refuses should fail now, not at the first push
 
     def revision(self, step: int, final: bool = False) -> str:
@@ -129,8 +135,7 @@ class HubStore:
         point = _read_record(self._repo, commit, _POINT_FILE, _ResumePoint)
         if commit is None or point is None:
             return False
-        local_step = max([-1, *self._layout.steps("checkpoint"), *self._layout.steps("resume")])
-        if self._layout.manifest.exists() and (self._run_id() != point.run_id or local_step >= point.step):
+        if self._layout.manifest.exists() and (self._run_id() != point.run_id or self._local_step() >= point.step):
             return False
         root = self._layout.root
         root.mkdir(parents=True, exist_ok=True)
@@ -138,10 +143,10 @@ class HubStore:
         shutil.rmtree(staging, ignore_errors=True)  # left by a process that was killed
         try:
             self._repo.download(commit, _run_paths(self._repo, commit), staging)
-            # The state and then the manifest move last: without either, the next call starts over.
-            last = (self._layout.checkpoint(point.step), self._layout.resume_state(point.step), self._layout.manifest)
-            order = {path.name: rank for rank, path in enumerate(last, 1)}
-            for path in sorted(staging.iterdir(), key=lambda path: order.get(path.name, 0)):
+            # Manifest first and state last: a kill in between leaves an older copy, which the next call replaces.
+            order = {self._layout.manifest: -1, self._layout.checkpoint(point.step): 1}
+            order[self._layout.resume_state(point.step)] = 1
+            for path in sorted(staging.iterdir(), key=lambda path: order.get(root / path.name, 0)):
                 if (root / path.name).is_dir():
                     (root / path.name).rename(staging / f".old-{path.name}")
                 path.replace(root / path.name)
@@ -208,6 +213,9 @@ class HubStore:
             for branch, commit in self._repo.heads().items()
             if (match := pattern.fullmatch(branch)) and commit != self._repo.first_commit
         }
+
+    def _local_step(self) -> int:
+        return max([-1, *self._layout.steps("checkpoint"), *self._layout.steps("resume")])
 
     def _run_id(self) -> str:
         return str(json.loads(read_text(self._layout.manifest))["run_id"])

@@ -110,7 +110,7 @@ class HubRepo:
         def attempt() -> str:
             # Worked out anew each time: an attempt whose reply was lost may have landed.
             stale = [path for path in self.files(self.branch(branch)) if path not in files and replaces(path)]
-            operations = [
+            operations: list[CommitOperationAdd | CommitOperationDelete] = [
                 *(CommitOperationAdd(path, content) for path, content in files.items()),
                 *(CommitOperationDelete(path, is_folder=False) for path in stale),
             ]

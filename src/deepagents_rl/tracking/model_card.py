@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from typing import Literal
 
 from deepagents_rl.report.reading import read_events
 from deepagents_rl.report.stats import describe
@@ -10,7 +11,7 @@ from deepagents_rl.textfiles import read_text
 from deepagents_rl.tracking.events import Evaluated
 from deepagents_rl.tracking.layout import RunLayout
 
-_SPLITS = {
+_SPLITS: dict[Literal["eval", "test"], str] = {
     "test": "## Test tasks\n\nRun on the base and final models only. They steered no choice.",
     "eval": "## Evaluation tasks\n\nNever trained on, but run at each checkpoint, so they may have steered choices.",
 }
