@@ -258,3 +258,9 @@ def test_any_reshaping_is_seen_and_undone(sandbox, task, steps):
         assert workspace.files() == sorted(end)
     changed = {path for file in parse_patch(patch) for path in (file.old_path, file.new_path) if path}
     assert changed == {path for path in start | end if start.get(path) != end.get(path)}
+
+
+def test_names_that_git_dislikes_are_no_fault(sandbox, task):
+    with sandbox.workspace(task) as workspace:
+        assert workspace.run("touch git~1 '.git ' .GIT ':(glob)x' $'\\xff'; ln -s calc.py .gitmodules").exit_code == 0
+        assert [file.path for file in parse_patch(workspace.diff())] == [".git ", ":(glob)x", "git~1", "\udcff"]

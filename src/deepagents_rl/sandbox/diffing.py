@@ -67,7 +67,9 @@ def start_repository(folder: Path) -> Path:
 
 
 def import_commits(repository: Path, stream: bytes) -> None:
-    settings = ("-c", "fastimport.unpackLimit=0", "-c", "pack.compression=1")
+    # Newer git refuses names such as git~1 unless told that no checkout needs protecting.
+    values = ("fastimport.unpackLimit=0", "pack.compression=1", "core.protectNTFS=false", "core.protectHFS=false")
+    settings = [word for value in values for word in ("-c", value)]
     git("--git-dir=.", *settings, "fast-import", "--quiet", "--depth=0", cwd=repository, stdin=stream)
 
 

@@ -70,7 +70,7 @@ def probe(commands: Commands, slot: Slot) -> str | None:
         # In a file, as a command's text has its /tmp pointed at the scratch folder.
         (slot.repo / "probe.py").write_text(f"TRIES = {[attempt for _, attempt in tries]!a}{_SCRIPT}")
         (slot.repo / "probe.py").chmod(0o644)
-        command, env = '"$PYTHON" -I -S probe.py', {"PYTHON": str(own_interpreter())}
+        command, env = '"$PYTHON" -I -S probe.py </dev/null', {"PYTHON": str(own_interpreter())}
         try:
             output = commands.run(slot, make_view(None, commands.protected), command, 120, env, 4000).output
         except Fault as fault:

@@ -110,7 +110,8 @@ class Chroot(Tier):
 
     def launch(self, slot: Slot, view: View) -> Launch:
         furnish(slot, view)
-        orders = {"user": slot.owner, "chroot": str(slot.root), "seccomp": seccomp.program(own_network=False)}
+        orders: dict[str, Any] = {"user": slot.owner, "chroot": str(slot.root)}
+        orders["seccomp"] = seccomp.program(own_network=False)
         if self.landlock:
             orders["landlock"] = (self.landlock, [("/", _READ), *((path, _WRITE) for path in (REPO, SCRATCH, "/dev"))])
         # With no /proc, the loader cannot work out where a relocatable Python keeps its libraries.

@@ -119,7 +119,7 @@ def _confine(orders: Orders) -> None:
         if orders.landlock:
             _landlock(*orders.landlock)
         _call("capset", (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)())
-        address = ctypes.cast(ctypes.c_char_p(orders.seccomp), ctypes.c_void_p).value
+        address = ctypes.cast(ctypes.c_char_p(orders.seccomp), ctypes.c_void_p).value or 0
         _call("prctl", _PR_SET_SECCOMP, 2, (ctypes.c_uint64 * 2)(len(orders.seccomp) // 8, address), 0, 0)
     for kind, value in limits.items():
         ceiling = resource.getrlimit(kind)[1]

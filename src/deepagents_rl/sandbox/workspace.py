@@ -1,6 +1,7 @@
 """One episode's copy of a repository."""
 
 import os
+import stat
 import threading
 from collections.abc import Mapping
 from functools import cached_property
@@ -98,7 +99,9 @@ class Workspace:
             size = sum(listing.stamps[path][1] for path in present)
             if not listing.complete or size > baseline.source.size + diffing.MAX_CHANGED_BYTES:
                 return diffing.OVERSIZE_PATCH
-            before, after, size = {}, {}, 0
+            before: dict[str, Blob] = {}
+            after: dict[str, Blob] = {}
+            size = 0
             for path in sorted(listing.stamps):
                 old, new = baseline.blob(path), read_blob(self.root / path, unlock=True) if path in present else None
                 if old != new:
@@ -136,6 +139,8 @@ class Workspace:
         return make_view(python_env(self.task), self._commands.protected)
 
     def _counts(self, path: str, mode: int) -> bool:
+        if stat.S_ISLNK(mode) and ".gitmodules" in path.lower().split("/"):  # git stores no such link
+            return False
         return is_blob(mode) and (self._slot.baseline.has(path) or not diffing.is_litter(path))
 
     def _hand_over(self) -> None:
