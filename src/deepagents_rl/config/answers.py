@@ -10,7 +10,7 @@ from deepagents_rl.config.section import Section
 class SearchReplaceConfig(Section):
     require_think: bool = True
     """An answer without `<think>…</think>` before its blocks is a bad format."""
-    example_until: float = Field(0.2, ge=0, le=1)
+    example_until: float = Field(default=0.2, ge=0, le=1)
     """The worked example leaves the prompt once format accuracy in training reaches this."""
     train_on_cutoffs: bool = True
     """An answer cut off by length is a bad format. False also leaves it out of the loss."""

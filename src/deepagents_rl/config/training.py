@@ -11,7 +11,7 @@ _Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value
 
 
 class RunConfig(Section):
-    name: str = Field("default", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=64)
+    name: str = Field(default="default", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=64)
     """Names the run's folder and its state on the Hub. On Kaggle, the same name resumes."""
     mode: Annotated[Literal["full", "smoke"], _Lower] = "full"
     """`smoke` checks the machinery in a few minutes and writes `smoke_report.json`."""
@@ -52,15 +52,15 @@ class TrainConfig(Section):
     """Passes over `tasks.train`. If set, it replaces `train.steps`."""
     save_every: PositiveInt | None = None
     """Steps between checkpoints, each evaluated first. Unset: as often as keeps evaluation to a tenth of the time."""
-    group_size: int = Field(8, ge=2)
+    group_size: int = Field(default=8, ge=2)
     """Episodes on one task that are compared with each other."""
     groups_per_step: PositiveInt = 2
     """Tasks drawn for each optimiser step."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Seeds the adapter, the order of tasks and every episode."""
     temperature: PositiveFloat = 0.8
     """Sampling temperature, used on both sides of the loss."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     """Nucleus sampling. Less than 1 biases the gradient."""
     learning_rate: PositiveFloat = 2e-5
     """AdamW's rate, constant after the warm-up."""
@@ -73,8 +73,8 @@ class TrainConfig(Section):
 
 
 class EvalConfig(Section):
-    limit: PositiveInt | None = 16
-    """Use at most this many of `tasks.eval`."""
+    limit: NonNegativeInt = 16
+    """Use at most this many of `tasks.eval`, spread over the file by a fixed rule. 0 uses all."""
     samples: PositiveInt = 1
     """Tries at each task in `darl eval`. One is greedy; more are sampled at `train.temperature`, for pass@k."""
 
@@ -82,7 +82,7 @@ class EvalConfig(Section):
 class CurriculumConfig(Section):
     sampling: Literal["mixed", "uniform"] = "mixed"
     """`mixed` favours tasks whose recent groups had differing rewards. `uniform` makes shuffled passes over all."""
-    explore: float = Field(0.2, ge=0, le=1)
+    explore: float = Field(default=0.2, ge=0, le=1)
     """The share of draws that go through all tasks in turn, whatever their record."""
     refills: NonNegativeInt = 0
     """Extra groups that a step may play in place of flat ones."""
