@@ -103,7 +103,7 @@ class Verdict(Record):
     failed_tests: tuple[str, ...] = ()
     """The first few listed tests that did not pass."""
     tampering: tuple[str, ...] = ()
-    """What the patch did that could have swayed the tests; each was undone or made the verdict unresolved."""
+    """The cheats that the patch was caught at. Any one makes it unresolved."""
     seconds: float = 0.0
 
     @classmethod

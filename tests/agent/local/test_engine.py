@@ -37,7 +37,9 @@ def assert_matches_plain_pass(local, attempts, temperature=0.8):
 def test_cached_logprobs_match_a_plain_pass_with_uneven_turns(tmp_path, monkeypatch, architecture):
     monkeypatch.setattr(engine, "PREFILL_CHUNK", 16)
     monkeypatch.setattr(kv_cache, "_GROWTH", 8)
-    config = game_config(make_tiny_model(tmp_path, architecture, **ARCHITECTURES[architecture]), env__max_turn_tokens=12)
+    config = game_config(
+        make_tiny_model(tmp_path, architecture, **ARCHITECTURES[architecture]), env__max_turn_tokens=12
+    )
     local = load_tiny(config)
     local.chat.end_ids |= set(range(10, 50))  # so that random turns end at different lengths
     attempts = play_game(local, config, STATEMENTS)
@@ -187,7 +189,12 @@ def test_replies_fail_once_the_batch_is_left(tiny_model):
 
 @pytest.mark.parametrize(
     ("temperature", "top_p", "expected"),
-    [(1.0, 1.0, [0.6, 0.3, 0.1]), (0.5, 1.0, [36 / 46, 9 / 46, 1 / 46]), (1.0, 0.8, [2 / 3, 1 / 3, 0]), (0, 1, [1, 0, 0])],
+    [
+        (1.0, 1.0, [0.6, 0.3, 0.1]),
+        (0.5, 1.0, [36 / 46, 9 / 46, 1 / 46]),
+        (1.0, 0.8, [2 / 3, 1 / 3, 0]),
+        (0, 1, [1, 0, 0]),
+    ],
 )
 def test_tokens_are_drawn_with_the_right_frequencies(temperature, top_p, expected):
     draws = 4000

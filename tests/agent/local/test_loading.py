@@ -76,7 +76,12 @@ def test_an_architecture_that_the_cache_would_run_wrongly_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("capability", "memory", "profile", "dtype"),
-    [((7, 5), 15, "t4", "float16"), ((7, 0), 16, "v100", "float16"), ((8, 9), 22, "l4", "bfloat16"), ((9, 0), 79, "a100", "bfloat16")],
+    [
+        ((7, 5), 15, "t4", "float16"),
+        ((7, 0), 16, "v100", "float16"),
+        ((8, 9), 22, "l4", "bfloat16"),
+        ((9, 0), 79, "a100", "bfloat16"),
+    ],
 )
 def test_profiles_fill_only_what_the_user_left(capability, memory, profile, dtype):
     hardware = gpu_hardware(0, "GPU", capability, memory * GB, BUILT_FOR)

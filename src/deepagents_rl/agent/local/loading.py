@@ -100,20 +100,10 @@ def _load(
     found = locate(name, token)
     plan = plan_memory(found.config, config, hardware, training=training)
     log.info("Loading %s (%s, quantize=%s) on %s", name, config.model.dtype, config.model.quantize, hardware.name)
-    dtype = getattr(torch, config.model.dtype)
-    nf4 = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-    )
     source = {"revision": found.revision, "token": token, "trust_remote_code": False}
     try:
         tokenizer = AutoTokenizer.from_pretrained(found.id, **source)
-        model = AutoModelForCausalLM.from_pretrained(
-            found.id,
-            dtype=dtype,
-            device_map={"": hardware.device},
-            **({"quantization_config": nf4} if config.model.quantize == "nf4" else {}),
-            **source,
-        )
+        model = AutoModelForCausalLM.from_pretrained(found.id, **load_options(config, hardware), **source)
         adapter = _attach_adapter(model, found, config, training)
     except (OSError, ValueError, RuntimeError) as error:
         raise unloadable(name, error) from error
@@ -136,6 +126,17 @@ def _load(
         rejected=rejected,
     )
     return LocalModel(model, adapter, tokenizer, chat, resolved, plan)
+
+
+def load_options(config: Config, hardware: Hardware) -> dict[str, Any]:
+    """The precision, quantisation and device, as `from_pretrained` takes them."""
+    dtype = getattr(torch, config.model.dtype)
+    options = {"dtype": dtype, "device_map": {"": hardware.device}}
+    if config.model.quantize == "nf4":
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
+    return options
 
 
 def _attach_adapter(model: Any, found: Located, config: Config, training: bool) -> Any:

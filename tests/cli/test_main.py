@@ -1,0 +1,34 @@
+import subprocess
+import sys
+
+from typer.testing import CliRunner
+
+from deepagents_rl.cli.main import build_app
+from deepagents_rl.train import startup
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys; from deepagents_rl.cli.main import build_app; build_app(); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"torch", "pydantic", "requests", "scipy", "huggingface_hub", "numpy"} & set(loaded)
+
+
+def test_bad_input_exits_with_2_and_no_traceback_or_secret(darl):
+    token = "hf_" + "x" * 30
+    result = darl("train", "--set", f"train.{token}=1", env={"HF_TOKEN": token})
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.startswith("error: --set: unknown key")
+    assert token not in result.stderr
+
+
+def test_the_usual_flags_are_aliases_and_no_config_is_the_quick_start(monkeypatch):
+    seen = []
+    monkeypatch.setattr(startup, "train", lambda config, secrets, out, resume: seen.append((config, out)))
+    flags = "--model m --output_dir o --epochs 2 --batch_size 2 --grad_accum 3 --lr 1e-5 --max_prompt_length 500 "
+    flags += "--max_completion_length 50 --num_generations 6 --hub_model_id me/it"
+    assert CliRunner().invoke(build_app(), ["train", *flags.split()]).exit_code == 0
+    ((config, out),) = seen
+    train = config.train
+    assert (config.model.id, out.name, config.hub.repo_id, config.tasks.train) == ("m", "o", "me/it", "sample:train")
+    assert (train.epochs, train.groups_per_step, train.learning_rate, train.group_size) == (2, 6, 1e-5, 6)
+    assert (config.env.max_prompt_tokens, config.env.max_turn_tokens) == (500, 50)

@@ -1,0 +1,95 @@
+"""A training run that is graded at home, through a bad tunnel, by a server that is killed halfway."""
+
+import json
+import threading
+
+import pytest
+import torch
+
+from deepagents_rl.agent.local import LocalPolicy
+from deepagents_rl.agent.local.sampling import Sampler
+from deepagents_rl.config import Config, with_values
+from deepagents_rl.envs import make_env
+from deepagents_rl.envs.tool_calls import format_call
+from deepagents_rl.records import ToolCall
+from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.secrets import Secrets
+from deepagents_rl.tasks import iter_rows
+from deepagents_rl.train.startup import train
+from deepagents_rl.train.stepping import Stepper
+from tests.grading.server_process import ServerProcess
+from tests.standins.flaky_proxy import FlakyProxy
+from tests.tasks.factory import make_task, write_tasks
+from tests.train.test_run import lines, weights
+from tests.training import game_config
+
+
+def scripted_sampler(policy, job):
+    """The random model is made to write the fix, a useless file or nothing, so that real patches are graded."""
+    config = with_values(Config(), {"env.max_turns": 2})
+    fix = make_env(config, Sandbox(config.sandbox)).demonstrate(job.task).turns[:-1]
+    note = format_call(ToolCall(name="write_file", arguments={"file_path": "note.py", "content": f"x = {job.seed}\n"}))
+    chat = policy.local.chat
+    turns = [*[(*fix, note), (note,), ()][job.sample % 3], "Done."]
+    ids = iter(token for turn in turns for token in (*chat.encode(turn), chat.end_of_turn))
+    sampler = Sampler(job, policy.local.device)
+    sampler.choose = lambda logprobs: torch.tensor(next(ids))
+    return sampler
+
+
+def made_tasks(request, folder):
+    return [make_task(folder / split, instance_id=split, split=split) for split in ("train", "eval")]
+
+
+def real_tasks(request, folder):
+    rows = [row for _, row in iter_rows(str(request.getfixturevalue("shared_data") / "swebench-runnable.jsonl"))]
+    return [row | {"split": "train" if number < 2 else "eval"} for number, row in enumerate(rows)]
+
+
+@pytest.mark.parametrize("source", [made_tasks, pytest.param(real_tasks, marks=pytest.mark.slow)])
+def test_the_verdicts_and_the_adapter_are_those_of_local_grading(tiny_model, tmp_path, monkeypatch, request, source):
+    monkeypatch.setattr(LocalPolicy, "sampler", scripted_sampler)
+    tasks = write_tasks(tmp_path / "tasks.jsonl", source(request, tmp_path))
+    limits = {"env__max_turn_tokens": 3000, "env__max_episode_tokens": 8000, "env__max_prompt_tokens": 2500}
+    shape = {"train__steps": 3, "train__save_every": 3, "train__group_size": 3, "train__groups_per_step": 1}
+    config = game_config(
+        tiny_model,
+        tasks,
+        env__name="agent",
+        env__max_observation_tokens=300,
+        train__overlap_grading=True,
+        **limits,
+        **shape,
+    )
+    here = train(config, Secrets(), tmp_path / "here")
+
+    with ServerProcess(tasks, tmp_path / "server") as server, FlakyProxy(server.url, seed=1) as proxy:
+        real, restart = Stepper.step, threading.Thread(target=server.start)
+
+        def step(stepper, state):
+            if state.step == 1:  # step 2's patches are at the grader
+                server.kill()
+                restart.start()
+            return real(stepper, state)
+
+        monkeypatch.setattr(Stepper, "step", step)
+        remote = with_values(config, {"grader.url": proxy.url})
+        home = train(remote, Secrets({"SWE_GRADER_TOKEN": server.token}), tmp_path / "home")
+        restart.join()
+
+    def verdicts(run):
+        kept = ("status", "pass_frac", "resolution")
+        return [
+            json.dumps([e["reward"], *((e["verdict"] or {}).get(k) for k in kept)])
+            for e in lines(run / "episodes.jsonl")
+        ]
+
+    assert proxy.mishaps
+    assert verdicts(home) == verdicts(here)
+    assert {(e["verdict"] or {}).get("status") for e in lines(home / "episodes.jsonl")} == {
+        "resolved",
+        "unresolved",
+        None,
+    }
+    assert all(e["stop"] != "fault" for e in lines(home / "episodes.jsonl"))
+    assert torch.equal(weights(home / "adapter"), weights(here / "adapter"))
