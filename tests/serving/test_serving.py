@@ -13,7 +13,7 @@ import requests
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from deepagents_rl.envs.stage import Stage
+from deepagents_rl.envs.arena import Arena
 from deepagents_rl.errors import InputError
 from deepagents_rl.grading import open_grader
 from deepagents_rl.records import Verdict
@@ -39,8 +39,8 @@ def tasks(tmp_path_factory):
 
 
 @contextmanager
-def serving(stage, limit):
-    with listen("127.0.0.1", 0) as listener, Episodes(stage, limit) as episodes:
+def serving(arena, limit):
+    with listen("127.0.0.1", 0) as listener, Episodes(arena, limit) as episodes:
         server = Server(episodes, TOKEN)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -61,7 +61,7 @@ def own_environment(*overrides):
 @pytest.fixture(scope="module")
 def url(tasks):
     env = own_environment("env.max_turns=3")
-    with open_grader(env.config.grader, env.sandbox, None) as grader, serving(Stage(env, tasks, grader), 16) as address:
+    with open_grader(env.config.grader, env.sandbox, None) as grader, serving(Arena(env, tasks, grader), 16) as address:
         yield address
 
 
@@ -181,7 +181,7 @@ def test_a_bad_message_is_explained_and_the_session_goes_on(url):
 
 def test_episodes_are_bounded_and_an_abandoned_one_frees_its_place_ungraded(tasks):
     grader = Failing()
-    with serving(Stage(own_environment(), tasks, grader), 1) as url, socket_to(url) as one, socket_to(url) as other:
+    with serving(Arena(own_environment(), tasks, grader), 1) as url, socket_to(url) as one, socket_to(url) as other:
         ask(one, "reset")
         ask(one, "step", text=edit("a * b"))
         assert ask(other, "reset")["code"] == "CAPACITY_REACHED"
@@ -196,7 +196,7 @@ def test_episodes_are_bounded_and_an_abandoned_one_frees_its_place_ungraded(task
 @pytest.mark.parametrize("name", ["localize", "search_replace"])
 def test_other_environments_are_served_alike(tasks, name):
     env = own_environment(f"env.name={name}")
-    with Episodes(Stage(env, tasks, None), 1) as episodes:
+    with Episodes(Arena(env, tasks, None), 1) as episodes:
         episode = episodes.start(Reset())
         episode.opening.result(timeout=120)
         results = [episode.act(Action(text=turn)).result(timeout=120) for turn in env.demonstrate(tasks[0]).turns]
@@ -204,7 +204,7 @@ def test_other_environments_are_served_alike(tasks, name):
 
 
 def test_an_idle_episode_ends(tasks):
-    with Episodes(Stage(own_environment(), tasks, Failing()), 1, idle_s=0.01) as episodes:
+    with Episodes(Arena(own_environment(), tasks, Failing()), 1, idle_s=0.01) as episodes:
         episode = episodes.start(Reset())
         assert episode.ended.result(timeout=120).reward is None
         with pytest.raises(Refusal, match="idle"):
@@ -215,7 +215,7 @@ def test_an_idle_episode_ends(tasks):
 def test_a_fault_has_no_reward_and_its_cause_stays_on_the_server(tasks, caplog):
     grader = Failing()
     grader.grade = lambda submissions: [Verdict.fault("calc-add", "test_hidden broke")]
-    with Episodes(Stage(own_environment("env.max_turns=1"), tasks, grader), 1) as episodes:
+    with Episodes(Arena(own_environment("env.max_turns=1"), tasks, grader), 1) as episodes:
         episode = episodes.start(Reset())
         episode.opening.result(timeout=120)
         result = episode.act(Action(text=edit("a + b"))).result(timeout=120)

@@ -9,15 +9,13 @@ from typing import Any, Literal
 
 from deepagents_rl.agent.policy import Job, Policy
 from deepagents_rl.agent.scoring import run_episodes
-from deepagents_rl.agent.task_sets import gradable, prepare, protected_files, seed_of, subset
+from deepagents_rl.agent.task_sets import gradable, prepare, seed_of, subset
 from deepagents_rl.config import Config
-from deepagents_rl.envs import make_env
+from deepagents_rl.envs.arena import open_arena
 from deepagents_rl.errors import DarlError, InputError
-from deepagents_rl.grading import open_grader
 from deepagents_rl.records import Episode
 from deepagents_rl.report.reading import read_episodes
 from deepagents_rl.report.stats import pass_at_k
-from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.textfiles import read_text, write_atomically
 from deepagents_rl.tracking.layout import RunLayout
@@ -54,12 +52,9 @@ def evaluate_into(
     with ExitStack() as stack:
         stack.enter_context(locked(folder))
         done = _finished_episodes(layout, manifest)
-        sandbox = Sandbox(config.sandbox, protected_files(config, secrets))
-        env, grader = make_env(config, sandbox), None
-        if env.needs_grader:
-            grader = stack.enter_context(open_grader(config.grader, sandbox, secrets.get("SWE_GRADER_TOKEN")))
-        tasks = gradable(env, grader, env.load_tasks(spec), f"tasks.{split}")
-        tasks = subset(tasks, config.eval.limit if split == "eval" else None)
+        env, tasks, grader = stack.enter_context(open_arena(config, spec, secrets))
+        tasks = gradable(env, grader, tasks, f"tasks.{split}")
+        tasks = subset(tasks, config.eval.limit if split == "eval" else 0)
         jobs = [
             Job(task, seed_of(config.train.seed, task.instance_id, sample), temperature, top_p, group, sample)
             for group, task in enumerate(tasks)

@@ -38,9 +38,9 @@ def gradable(env: Environment, grader: Grader | None, tasks: Sequence[Task], nam
     return ready
 
 
-def subset(tasks: Sequence[Task], limit: int | None) -> list[Task]:
+def subset(tasks: Sequence[Task], limit: int) -> list[Task]:
     """A fixed, spread-out choice in the file's order. The first rows of a dataset are often all from one repository."""
-    chosen = set(sorted((task.instance_id for task in tasks), key=seed_of)[:limit])
+    chosen = set(sorted((task.instance_id for task in tasks), key=seed_of)[: limit or None])
     return [task for task in tasks if task.instance_id in chosen]
 
 

@@ -23,6 +23,7 @@ ConfigFile = Annotated[Path | None, typer.Argument(metavar="[CONFIG.toml]", help
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a config key.")]
 TaskSpec = Annotated[str, typer.Option("--tasks", help="PATH, PATH:split or hf:owner/name:split.")]
 GraderUrl = Annotated[str | None, typer.Option("--grader", help="A home grader's URL; its token is SWE_GRADER_TOKEN.")]
+EnvName = Annotated[str | None, typer.Option("--env", help="An environment, or yours as module:name. Default: agent.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON record a line.")]
 
 
@@ -39,6 +40,11 @@ def read_settings(path: Path | None = None, overrides: Sequence[str] | None = No
     logger.setLevel(config.run.log_level)
     log_to(logging.StreamHandler(sys.stderr), secrets)
     return config, secrets
+
+
+def with_flags(overrides: list[str] | None, env: str | None, grader: str | None) -> list[str]:
+    flags = {"env.name": env, "grader.url": grader}
+    return [*(overrides or ()), *(f"{key}={value}" for key, value in flags.items() if value is not None)]
 
 
 def redact(message: str) -> str:

@@ -21,7 +21,7 @@ _STATUS = {Code.CAPACITY_REACHED: 429, Code.SESSION_ERROR: 409}
 def create_app(episodes: Episodes, token: str) -> FastAPI:
     app = FastAPI(title="deepagents-rl", version="1.0.0", docs_url=None, redoc_url=None)  # OpenEnv's API version
     app.add_middleware(Gate, token=token)
-    name = episodes.stage.env.name
+    name = episodes.arena.env.name
 
     @app.exception_handler(Refusal)
     async def refuse(request: Request, refusal: Refusal) -> Response:

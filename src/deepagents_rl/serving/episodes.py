@@ -7,7 +7,7 @@ from collections import defaultdict
 from concurrent.futures import wait
 from typing import Self
 
-from deepagents_rl.envs.stage import Stage
+from deepagents_rl.envs.arena import Arena
 from deepagents_rl.records import Task
 from deepagents_rl.serving.protocol import Code, Refusal, Reset
 from deepagents_rl.serving.remote_episode import RemoteEpisode
@@ -17,12 +17,12 @@ IDLE_S = 900.0
 
 
 class Episodes:
-    def __init__(self, stage: Stage, limit: int, idle_s: float = IDLE_S) -> None:
-        self.stage, self.limit, self.idle_s = stage, limit, idle_s
+    def __init__(self, arena: Arena, limit: int, idle_s: float = IDLE_S) -> None:
+        self.arena, self.limit, self.idle_s = arena, limit, idle_s
         self.splits: dict[str, list[Task]] = defaultdict(list)
-        for task in stage.tasks:
+        for task in arena.tasks:
             self.splits[task.split or "train"].append(task)
-        self._by_id = {task.instance_id: task for task in stage.tasks}
+        self._by_id = {task.instance_id: task for task in arena.tasks}
         self._turn = itertools.count()
         self._live: dict[str, RemoteEpisode] = {}
         self._lock = threading.Lock()
@@ -39,7 +39,7 @@ class Episodes:
             live, self.limit = list(self._live.values()), 0
         for episode in live:
             episode.abandon()
-        self.stage.env.sandbox.interrupt()
+        self.arena.env.sandbox.interrupt()
         return live
 
     def start(self, request: Reset) -> RemoteEpisode:
@@ -51,7 +51,7 @@ class Episodes:
                 advice = "Wait for one to end, or raise --max-episodes."
                 raise Refusal(Code.CAPACITY_REACHED, f"{self.limit} episodes are in play. {advice}")
             self._live[episode.id] = episode
-        threading.Thread(target=episode.play, args=(self.stage, lambda: self._free(episode)), daemon=True).start()
+        threading.Thread(target=episode.play, args=(self.arena, lambda: self._free(episode)), daemon=True).start()
         return episode
 
     def find(self, episode_id: str) -> RemoteEpisode:
@@ -63,7 +63,7 @@ class Episodes:
         """The tasks of a split, or all of them. `index` is checked against their number."""
         if split is not None and split not in self.splits:
             raise Refusal(Code.VALIDATION_ERROR, f"split: choose one of {', '.join(self.splits)}.")
-        tasks = self.stage.tasks if split is None else self.splits[split]
+        tasks = self.arena.tasks if split is None else self.splits[split]
         if index is not None and index >= len(tasks):
             raise Refusal(Code.VALIDATION_ERROR, f"index: choose from 0 to {len(tasks) - 1}.")
         return tasks

@@ -8,7 +8,7 @@ from types import FrameType
 
 import uvicorn
 
-from deepagents_rl.envs.stage import Stage
+from deepagents_rl.envs.arena import Arena
 from deepagents_rl.errors import DarlError, InputError
 from deepagents_rl.serving.app import create_app
 from deepagents_rl.serving.episodes import Episodes
@@ -51,12 +51,12 @@ def listen(host: str, port: int) -> Iterator[socket.socket]:
         yield listener
 
 
-def made_ready(stage: Stage) -> Stage:
-    """The stage with the tasks that can be graded, fetched and built, so that no reset waits for a download."""
-    tasks = stage.grader.ready(stage.tasks) if stage.grader else stage.tasks
+def made_ready(arena: Arena) -> Arena:
+    """The arena with the tasks that can be graded, fetched and built, so that no reset waits for a download."""
+    tasks = arena.grader.ready(arena.tasks) if arena.grader else arena.tasks
     if not tasks:
         raise DarlError("The grader has none of the tasks ready. Wait for its --prefetch, then start again.")
-    logger.info("Preparing %d of %d tasks.", len(tasks), len(stage.tasks))
+    logger.info("Preparing %d of %d tasks.", len(tasks), len(arena.tasks))
     for task in tasks:
-        stage.env.prepare(task)
-    return stage._replace(tasks=tasks)
+        arena.env.prepare(task)
+    return arena._replace(tasks=tasks)

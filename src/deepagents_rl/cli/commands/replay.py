@@ -5,12 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deepagents_rl.cli.options import AsJson, GraderUrl, Overrides, TaskSpec
+from deepagents_rl.cli.options import AsJson, EnvName, GraderUrl, Overrides, TaskSpec, with_flags
 
 if TYPE_CHECKING:
     from deepagents_rl.records import Episode
-
-EnvName = Annotated[str | None, typer.Option("--env", help="An environment, or yours as module:name. Default: agent.")]
 
 
 def register(app: typer.Typer) -> None:
@@ -36,32 +34,27 @@ def replay(
     from deepagents_rl.agent.scoring import run_episodes
     from deepagents_rl.agent.scripted import ScriptedPolicy
     from deepagents_rl.cli.options import read_settings
+    from deepagents_rl.envs.arena import open_arena
     from deepagents_rl.envs.scripts import read_scripts
-    from deepagents_rl.envs.stage import open_stage
     from deepagents_rl.errors import DarlError, Fault
 
     config, secrets = read_settings(None, with_flags(overrides, env, grader))
-    with open_stage(config, tasks, secrets) as stage:
+    with open_arena(config, tasks, secrets) as arena:
         if script == "gold":
-            scripts = [stage.env.demonstrate(task) for task in stage.tasks]
+            scripts = [arena.env.demonstrate(task) for task in arena.tasks]
         else:
-            scripts = read_scripts(Path(script), {task.instance_id for task in stage.tasks})
+            scripts = read_scripts(Path(script), {task.instance_id for task in arena.tasks})
         policy = ScriptedPolicy(scripts)
-        jobs = policy.jobs(stage.tasks)
+        jobs = policy.jobs(arena.tasks)
         for task in {job.task.instance_id: job.task for job in jobs}.values():
             with suppress(Fault):  # the task's episodes meet it again, and are reported as faults
-                stage.env.prepare(task)
-        episodes = run_episodes(stage.env, policy, stage.grader, jobs)
+                arena.env.prepare(task)
+        episodes = run_episodes(arena.env, policy, arena.grader, jobs)
     for episode in episodes:
         print(episode.to_json() if as_json else secrets.redact(_describe(episode)))
     if faults := [episode for episode in episodes if episode.reward is None]:
         first = f"{faults[0].instance_id}: {faults[0].error}"
         raise DarlError(f"{len(faults)} of {len(episodes)} episodes ended in a fault and have no reward. {first}")
-
-
-def with_flags(overrides: list[str] | None, env: str | None, grader: str | None) -> list[str]:
-    flags = {"env.name": env, "grader.url": grader}
-    return [*(overrides or ()), *(f"{key}={value}" for key, value in flags.items() if value is not None)]
 
 
 def _describe(episode: "Episode") -> str:

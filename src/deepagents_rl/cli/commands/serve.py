@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from deepagents_rl.cli.commands.replay import EnvName, with_flags
-from deepagents_rl.cli.options import GraderUrl, Overrides, TaskSpec
+from deepagents_rl.cli.options import EnvName, GraderUrl, Overrides, TaskSpec, with_flags
 
 TOKEN_NAME = "DARL_SERVE_TOKEN"
 
@@ -28,7 +27,7 @@ def serve(
     from secrets import token_urlsafe
 
     from deepagents_rl.cli.options import read_settings
-    from deepagents_rl.envs.stage import open_stage
+    from deepagents_rl.envs.arena import open_arena
     from deepagents_rl.errors import require_extra
 
     require_extra("grader", "fastapi", "uvicorn", "websockets")
@@ -39,11 +38,11 @@ def serve(
     token = secrets.get(TOKEN_NAME) or token_urlsafe(24)
     with (
         listen(host, port) as listener,
-        open_stage(config, tasks, secrets) as stage,
-        Episodes(made_ready(stage), max_episodes) as episodes,
+        open_arena(config, tasks, secrets) as arena,
+        Episodes(made_ready(arena), max_episodes) as episodes,
     ):
         if not secrets.get(TOKEN_NAME):
             print(f"{TOKEN_NAME}={token}", file=sys.stderr)
         address = f"[{host}]" if ":" in host else host
-        print(f"Serving {stage.env.name} at http://{address}:{listener.getsockname()[1]}", file=sys.stderr)
+        print(f"Serving {arena.env.name} at http://{address}:{listener.getsockname()[1]}", file=sys.stderr)
         Server(episodes, token).run([listener])

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterator
+from itertools import islice
 
 from deepagents_rl.cache import digest
 from deepagents_rl.config import Config
@@ -58,7 +59,9 @@ def _side(spec: str, config: Config) -> Iterator[tuple[Task, Pivot]]:
     others = (other for other in (config.tasks.eval, config.tasks.test) if other and other.endswith(HELD_OUT))
     divided = wants_held_out or any(_source(other) == _source(spec) for other in others)
     trajectories: set[tuple[str, ...]] = set()
-    for where, row in iter_rows(_source(spec) if wants_held_out else spec):
+    # Held-out trajectories are rare, so looking for `max_rows` of them would read a whole large set.
+    rows = islice(iter_rows(_source(spec)), 10 * config.env.pivot.max_rows) if wants_held_out else iter_rows(spec)
+    for where, row in rows:
         pivot = read_pivot(row, where)
         if divided and _is_held_out(pivot) != wants_held_out:
             continue

@@ -16,14 +16,14 @@ from deepagents_rl.secrets import Secrets
 from deepagents_rl.tasks import spec_path
 
 
-class Stage(NamedTuple):
+class Arena(NamedTuple):
     env: Environment
     tasks: list[Task]
     grader: Grader | None
 
 
 @contextmanager
-def open_stage(config: Config, spec: str, secrets: Secrets) -> Iterator[Stage]:
+def open_arena(config: Config, spec: str, secrets: Secrets) -> Iterator[Arena]:
     """The tasks are loaded and not yet prepared. No command of the model's can read their file, or the secrets'."""
     path = spec_path(spec)
     sandbox = Sandbox(config.sandbox, protected=[*secrets.files, *([path] if path else [])])
@@ -31,7 +31,7 @@ def open_stage(config: Config, spec: str, secrets: Secrets) -> Iterator[Stage]:
     tasks = env.load_tasks(spec)
     token = secrets.get("SWE_GRADER_TOKEN")
     with open_grader(config.grader, sandbox, token) if env.needs_grader else nullcontext() as grader:
-        yield Stage(env, tasks, _Reporting(grader) if grader else None)
+        yield Arena(env, tasks, _Reporting(grader) if grader else None)
 
 
 class _Reporting:
