@@ -20,7 +20,8 @@ def test_results_keep_the_order_of_the_jobs(sandbox):
 def test_no_job_is_taken_once_enough_are_kept(sandbox):
     jobs, kept = iter(range(100)), []
     for result in in_order(int, jobs, 4, sandbox, wanted=lambda: 3 - len(kept)):
-        kept += [result] if result % 2 else []
+        if result % 2:
+            kept.append(result)
     assert (kept, next(jobs)) == ([1, 3, 5], 6)
 
 

@@ -37,6 +37,8 @@ class ProbeReport(Record):
     paths: tuple[str, ...]
     """The files and folders that the command named."""
     seconds: float
+    cpu_share: float
+    """The share of a core that pytest got while it collected the tests. On a busy machine all times are stretched."""
 
 
 class Probe(NamedTuple):

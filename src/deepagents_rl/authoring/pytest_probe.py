@@ -14,10 +14,11 @@ from typing import Any
 import pytest
 
 ROOT = os.path.realpath(os.getcwd())
-STARTED = time.monotonic()
+STARTED, CPU_AT_START = time.monotonic(), time.process_time()
 tests: dict[str, dict[str, Any]] = {}
 uncollected: list[str] = []
 tracer = None
+cpu_share = 1.0
 
 if os.environ.get("DARL_PROBE_COVERAGE"):
     import coverage
@@ -35,6 +36,8 @@ def pytest_collectreport(report: Any) -> None:
 
 
 def pytest_collection_finish(session: Any) -> None:
+    global cpu_share
+    cpu_share = min(1.0, (time.process_time() - CPU_AT_START) / (time.monotonic() - STARTED))
     if tracer:
         tracer.start()
 
@@ -84,6 +87,7 @@ def pytest_sessionfinish(session: Any) -> None:
         "uncollected": uncollected,
         "paths": session.config.getoption("file_or_dir") or [],
         "seconds": time.monotonic() - STARTED,
+        "cpu_share": cpu_share,
     }
     with open(os.environ["DARL_PROBE_REPORT"], "w") as output:
         json.dump(report, output)

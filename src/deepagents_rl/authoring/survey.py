@@ -31,7 +31,8 @@ log = logging.getLogger(__name__)
 
 SUITE_TIMEOUT_S = 3600
 _SECONDS_A_TASK = 8.0
-"""How long the tests chosen for one bug may take, as measured under coverage."""
+"""How long the tests chosen for one bug may take, as measured under coverage on a free core."""
+_LEAST_CPU_SHARE = 0.02
 _ENOUGH_TESTS = 5
 _MAX_NAMED_TESTS = 20
 _OVERRIDES = "Name what the tests need with --requirement, or how to run them with --test-cmd."
@@ -60,11 +61,12 @@ class Project:
         tests = [self.suite.tests[number] for number in sorted(group)]
         ranked = Counter(test.file for test in tests).most_common(2)
         files = [file for file, _ in (ranked[:1] if ranked[0][1] >= _ENOUGH_TESTS else ranked)]
-        if sum(self._seconds[file] for file in files) <= _SECONDS_A_TASK:
+        budget = _SECONDS_A_TASK / max(self.suite.cpu_share, _LEAST_CPU_SHARE)
+        if sum(self._seconds[file] for file in files) <= budget:
             return files
         functions = sorted({_function_id(test) for test in tests}, key=lambda name: (self._seconds[name], name))
         totals = accumulate(self._seconds[name] for name in functions[:_MAX_NAMED_TESTS])
-        return functions[: max(1, sum(total <= _SECONDS_A_TASK for total in totals))]
+        return functions[: max(1, sum(total <= budget for total in totals))]
 
     @cached_property
     def _seconds(self) -> dict[str, float]:
