@@ -1,3 +1,4 @@
+import logging
 import os
 import subprocess
 import sys
@@ -33,11 +34,18 @@ def isolated_settings(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared_by_workers = base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base
     with pytest.MonkeyPatch.context() as patch:
-        for name in (*VARIABLES, *SECRET_NAMES, "DARL_SECRETS", "DARL_KAGGLE_ROOT"):
+        for name in (*VARIABLES, *SECRET_NAMES, "DARL_SECRETS", "DARL_KAGGLE_ROOT", "OPENAI_API_KEY", "DARL_SERVE_TOKEN"):
             patch.delenv(name, raising=False)
         patch.setenv("DARL_CACHE", os.environ.get("DARL_TEST_CACHE", str(shared_by_workers / "cache")))
         patch.chdir(tmp_path_factory.mktemp("cwd"))  # a checkout may hold a real secrets.json
         yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_log():
+    """A command that ran in this process leaves its handler on a stream that is closed by then."""
+    yield
+    logging.getLogger("deepagents_rl").handlers.clear()
 
 
 @pytest.fixture(scope="session")

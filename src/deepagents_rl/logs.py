@@ -15,7 +15,8 @@ class _Redacting(logging.Formatter):
         return self.secrets.redact(super().format(record))
 
 
-def log_to(handler: logging.Handler, secrets: Secrets, *, timestamps: bool = False) -> None:
+def log_to(handler: logging.Handler, secrets: Secrets, level: str, *, timestamps: bool = False) -> None:
     handler.setFormatter(_Redacting(secrets, "%(asctime)s " * timestamps + "%(severity)s%(message)s"))
     logger = logging.getLogger("deepagents_rl")
+    logger.setLevel(level)
     logger.addHandler(handler)

@@ -186,7 +186,7 @@ def test_logits_exist_only_at_trained_positions_and_in_chunks(bench, monkeypatch
 
 
 def test_a_fault_is_not_a_zero_and_a_lone_score_is_dropped(bench):
-    grpo, local, groups = bench
+    grpo, _, groups = bench
     gap, (a, b, *_) = Sample(None, None), groups[3]
     assert grpo.differentiate([[a, b._replace(reward=a.reward), gap, gap]], step=1, stale=False).loss is None
     alone = grpo.differentiate([groups[0]], step=1, stale=False).loss

@@ -35,10 +35,8 @@ def read_settings(path: Path | None = None, overrides: Sequence[str] | None = No
 
     secrets = load_secrets()
     config = load_config(path, overrides or (), secrets.values)
-    logger = logging.getLogger("deepagents_rl")
-    logger.handlers.clear()
-    logger.setLevel(config.run.log_level)
-    log_to(logging.StreamHandler(sys.stderr), secrets)
+    logging.getLogger("deepagents_rl").handlers.clear()
+    log_to(logging.StreamHandler(sys.stderr), secrets, config.run.log_level)
     return config, secrets
 
 

@@ -22,9 +22,9 @@ from deepagents_rl.errors import DarlError, InputError
 from deepagents_rl.records import Record
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.textfiles import read_text
-from deepagents_rl.tracking.hub_files import ADAPTER_FILES, masked_copies, run_files, state_files
+from deepagents_rl.tracking.hub_files import masked_copies, run_files, state_files
 from deepagents_rl.tracking.hub_repo import PATIENCE_S, HubRefusal, HubRepo
-from deepagents_rl.tracking.layout import RunLayout
+from deepagents_rl.tracking.layout import ADAPTER_FILES, RunLayout
 from deepagents_rl.tracking.model_card import model_card
 
 log = logging.getLogger(__name__)

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from deepagents_rl.errors import DarlError
 from deepagents_rl.secrets import FILE_NAME, Secrets
-from deepagents_rl.tracking.layout import RunLayout
+from deepagents_rl.tracking.layout import ADAPTER_FILES, RunLayout
 
 log = logging.getLogger(__name__)
 
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _STATE_SUFFIXES = (".json", ".jsonl", ".safetensors", ".pt", ".pth", ".bin", ".md", ".txt", ".jinja", ".model")
 _BLOCK = 1 << 23
 

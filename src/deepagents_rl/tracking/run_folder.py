@@ -86,9 +86,9 @@ class RunFolder:
                 path.unlink()
 
     @contextmanager
-    def logging(self) -> Iterator[None]:
+    def logging(self, level: str) -> Iterator[None]:
         with closing(logging.FileHandler(self.layout.log, encoding="utf-8", errors="replace")) as handler:
-            log_to(handler, self.secrets, timestamps=True)
+            log_to(handler, self.secrets, level, timestamps=True)
             try:
                 yield
             finally:

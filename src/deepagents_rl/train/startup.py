@@ -54,7 +54,7 @@ def train(config: Config, secrets: Secrets, out: Path | None = None, *, resume: 
             if resume and hub.restore():
                 log.info("Fetched the state of %s from %s", config.run.name, config.hub.repo_id)
         folder = RunFolder(layout, config.run.name, secrets)
-        stack.enter_context(folder.logging())
+        stack.enter_context(folder.logging(config.run.log_level))
         saved = layout.latest_state()
         state = checkpoints.read_state(saved) if saved else None
         if state:

@@ -10,6 +10,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from transformers import AutoConfig
 
 from deepagents_rl.errors import DarlError, InputError
+from deepagents_rl.tracking.layout import ADAPTER_FILES
 
 DEFAULT_MODELS = (
     "Qwen/Qwen2.5-Coder-1.5B-Instruct",
@@ -18,7 +19,6 @@ DEFAULT_MODELS = (
     "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "google/gemma-2-2b-it",
 )
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ def run_server(options: ServerOptions, config: Config, secrets: Secrets) -> None
         token = clean_token(given) if given else _own_token(state / "token")
         redacting = replace(secrets, values={**secrets.values, "SWE_GRADER_TOKEN": token})
         handler = ConsoleHandler(console)
-        log_to(handler, redacting, timestamps=True)
+        log_to(handler, redacting, config.run.log_level, timestamps=True)
         stack.callback(logging.getLogger("deepagents_rl").removeHandler, handler)
         if len(token) < _SHORT_TOKEN:
             logger.warning("SWE_GRADER_TOKEN is short enough to guess. Unset it to have a strong one made.")
