@@ -34,7 +34,14 @@ def isolated_settings(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared_by_workers = base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base
     with pytest.MonkeyPatch.context() as patch:
-        for name in (*VARIABLES, *SECRET_NAMES, "DARL_SECRETS", "DARL_KAGGLE_ROOT", "OPENAI_API_KEY", "DARL_SERVE_TOKEN"):
+        for name in (
+            *VARIABLES,
+            *SECRET_NAMES,
+            "DARL_SECRETS",
+            "DARL_KAGGLE_ROOT",
+            "OPENAI_API_KEY",
+            "DARL_SERVE_TOKEN",
+        ):
             patch.delenv(name, raising=False)
         patch.setenv("DARL_CACHE", os.environ.get("DARL_TEST_CACHE", str(shared_by_workers / "cache")))
         patch.chdir(tmp_path_factory.mktemp("cwd"))  # a checkout may hold a real secrets.json

@@ -14,6 +14,7 @@ from torch import Tensor
 from deepagents_rl.agent.local.attention import Causal, Layer, hidden_states, logits_of, own_attention
 from deepagents_rl.agent.local.loading import LocalModel
 from deepagents_rl.agent.local.memory import LOGIT_CHUNK
+from deepagents_rl.agent.local.projections import fused_adapters
 from deepagents_rl.agent.local.transcript import common_length
 from deepagents_rl.agent.policy import Tokens
 
@@ -57,7 +58,7 @@ def backpropagate(
     order = sorted(range(len(examples)), key=lambda index: examples[index].ids)
     shared = common_length(examples[order[0]].ids, examples[order[-1]].ids)
     shared = min(shared, *(example.trained[0] - 1 for example in examples))
-    with own_attention(local.model), _checkpointing(local.model, checkpointing):
+    with own_attention(local.model), fused_adapters(local.model), _checkpointing(local.model, checkpointing):
         prefix = _Prefix()
         if shared:
             with local.autocast():

@@ -173,7 +173,7 @@ def test_an_error_in_the_model_reaches_the_caller_and_leaves_the_model_whole(tin
     def explode(*_):
         raise torch.OutOfMemoryError("no room")
 
-    local.model.get_output_embeddings().register_forward_hook(explode)
+    local.model.model.norm.register_forward_hook(explode)
     with pytest.raises(torch.OutOfMemoryError):
         play_game(local, config, STATEMENTS)
     assert [type(module) for module in local.model.modules()] == before

@@ -19,6 +19,7 @@ DEFAULT_MODELS = (
     "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "google/gemma-2-2b-it",
 )
+_LORA_VARIANTS = ("use_dora", "lora_bias", "modules_to_save", "target_parameters", "alora_invocation_tokens")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def locate(name: str, token: str | None) -> Located:
         adapter = _adapter_folder(name, token)
         if adapter:
             settings = json.loads((adapter / ADAPTER_FILES[0]).read_text(encoding="utf-8"))
-            if settings.get("peft_type") != "LORA" or settings.get("use_dora") or settings.get("modules_to_save"):
+            if settings.get("peft_type") != "LORA" or any(map(settings.get, _LORA_VARIANTS)):
                 raise InputError(f"{name} is not a plain LoRA adapter. Merge it into its base model and name that.")
             base, revision = settings["base_model_name_or_path"], settings.get("revision")
         else:

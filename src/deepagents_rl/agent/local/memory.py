@@ -12,7 +12,7 @@ GB = 2**30
 LOGIT_CHUNK = 128
 """Positions whose full-vocabulary logits exist at once."""
 
-_RUNTIME = int(0.6 * GB)
+_RUNTIME = GB
 """The CUDA context, or on a CPU the interpreter and its libraries."""
 _NF4_BYTES = 0.516
 """Half a byte, and the doubly quantised scales."""

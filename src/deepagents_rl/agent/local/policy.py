@@ -10,7 +10,7 @@ import torch
 from deepagents_rl.agent.local.attention import own_attention
 from deepagents_rl.agent.local.engine import Engine
 from deepagents_rl.agent.local.loading import LocalModel
-from deepagents_rl.agent.local.merged import merged_weights
+from deepagents_rl.agent.local.projections import merged_weights
 from deepagents_rl.agent.local.sampling import Sampler
 from deepagents_rl.agent.policy import Conversation, Job
 from deepagents_rl.envs.base import Prompt

@@ -1,0 +1,94 @@
+"""Faster stand-ins for a model's adapted projections, swapped in for a rollout or a training pass."""
+
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.utils.integrations import dequantize_module_weight
+from torch import Tensor, nn
+
+_USUAL_ROWS = 8
+
+
+def merged_weights(model: Any) -> AbstractContextManager[None]:
+    """For decoding: one dense product for each projection, with the adapter folded in and no NF4 to unpack.
+
+    The copy is made from the weights that training sees (dequantised NF4), never from the original checkpoint.
+    """
+    head = model.get_output_embeddings() if _can_prepack(model) else None
+    return _swapped(
+        model,
+        lambda module: isinstance(module, LoraLayer) or type(module).__name__ == "Linear4bit" or module is head,
+        lambda module: _Dense(module, model),
+    )
+
+
+def fused_adapters(model: Any) -> AbstractContextManager[None]:
+    """For training: the same sum as peft's, without its three passes over each projection's output."""
+    return _swapped(model, lambda module: isinstance(module, LoraLayer), _Fused)
+
+
+class _Dense(nn.Module):
+    @torch.no_grad()
+    def __init__(self, module: Any, model: Any) -> None:
+        super().__init__()
+        base = module.get_base_layer() if isinstance(module, LoraLayer) else module
+        weight = dequantize_module_weight(base).float()
+        for down, up, scale in _adapters(module):
+            weight = torch.addmm(weight, up, down, alpha=scale)
+        self.matrix = weight.to(model.dtype).detach()
+        self.offset = None if base.bias is None else base.bias.to(model.dtype).detach()
+        if _can_prepack(model):
+            self.matrix = torch.ops.mkldnn._reorder_linear_weight(self.matrix, _USUAL_ROWS)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.matrix.is_mkldnn:
+            return torch.ops.mkldnn._linear_pointwise(x, self.matrix, self.offset, "none", [], "")
+        return nn.functional.linear(x, self.matrix, self.offset)
+
+
+class _Fused(nn.Module):
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.base, self.adapters = module.get_base_layer(), _adapters(module)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2)
+        output = self.base(rows)
+        for down, up, scale in self.adapters:
+            output = torch.addmm(output, rows @ down.T * scale, up.T)
+        return output.unflatten(0, x.shape[:-1])
+
+
+def _adapters(module: Any) -> list[tuple[Tensor, Tensor, float]]:
+    names = module.active_adapters if isinstance(module, LoraLayer) else ()
+    return [(module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name]) for name in names]
+
+
+def _can_prepack(model: Any) -> bool:
+    """On x86, a product lays its weights out afresh on each call, unless oneDNN has done so once."""
+    weight = model.get_input_embeddings().weight
+    return (
+        weight.is_cpu
+        and weight.dtype == torch.float32
+        and platform.machine() == "x86_64"
+        and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+    )
+
+
+@contextmanager
+def _swapped(model: Any, wanted: Callable[[Any], bool], replacement: Callable[[Any], nn.Module]) -> Iterator[None]:
+    def visit(parent: nn.Module) -> None:
+        for name, module in list(parent.named_children()):
+            if wanted(module):
+                undo.callback(setattr, parent, name, module)
+                setattr(parent, name, replacement(module))
+            else:
+                visit(module)
+
+    with ExitStack() as undo:
+        visit(model)
+        yield
