@@ -50,9 +50,10 @@ def isolated_settings(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def fresh_log():
-    """A command that ran in this process leaves its handler on a stream that is closed by then."""
-    yield
-    logging.getLogger("deepagents_rl").handlers.clear()
+    """A command that ran in this process has set the log's level, and left a handler on a closed stream."""
+    logger = logging.getLogger("deepagents_rl")
+    logger.handlers.clear()
+    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

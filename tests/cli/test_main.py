@@ -14,7 +14,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_bad_input_exits_with_2_and_no_traceback_or_secret(darl):
-    token = "hf_" + "x" * 30
+    token = "planted0secret0value"
     result = darl("train", "--set", f"train.{token}=1", env={"HF_TOKEN": token})
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr.startswith("error: --set: unknown key")

@@ -82,9 +82,9 @@ class _Prefix:
         self.leaves: dict[int, list[Tensor]] = {}
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if layer.index not in self.leaves:  # checkpointing calls again on the way back
-            self._computed[layer.index] = (key, value)
-            self.leaves[layer.index] = [x.detach().requires_grad_(x.requires_grad) for x in (key, value)]
+        if layer.number not in self.leaves:  # checkpointing calls again on the way back
+            self._computed[layer.number] = (key, value)
+            self.leaves[layer.number] = [x.detach().requires_grad_(x.requires_grad) for x in (key, value)]
         return self._causal(layer, query, key, value)
 
     def backward(self) -> None:
@@ -140,7 +140,7 @@ class _Pack:
             for queries, slots in zip(query.split(sizes, dim=1), visible, strict=True):
                 seen = [x.index_select(1, slots) if len(sizes) > 1 else x for x in (key, value)]
                 if self.shared:
-                    seen = [torch.cat(pair, dim=1) for pair in zip(prefix.leaves[layer.index], seen, strict=True)]
+                    seen = [torch.cat(pair, dim=1) for pair in zip(prefix.leaves[layer.number], seen, strict=True)]
                 outputs.append(causal(layer, queries, *seen))
             return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
 

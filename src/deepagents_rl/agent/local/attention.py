@@ -19,7 +19,7 @@ _QUERY_CHUNK = 256
 
 
 class Layer(NamedTuple):
-    index: int
+    number: int
     scale: float
     window: int | None
     softcap: float | None

@@ -129,7 +129,7 @@ class ChatFormat:
         ids = []
         for index, piece in enumerate(_ESCAPED.split(rendered)):
             if index % 2:
-                ids += self.encode(self._codec.id_to_token(int(piece)))
+                ids += self.encode(self.decode([int(piece)]))
             else:
                 ids += self._codec.encode(piece, add_special_tokens=False).ids
         return ids

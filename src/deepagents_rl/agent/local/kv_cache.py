@@ -45,8 +45,8 @@ class KVCache:
         causal = Causal()
 
         def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            shared = self._shared[layer.index]
-            store = shared if row is None else self._own[layer.index][:, row]
+            shared = self._shared[layer.number]
+            store = shared if row is None else self._own[layer.number][:, row]
             first = start if row is None else start - self.shared_length
             stop = first + key.shape[1]
             store[0, :, first:stop], store[1, :, first:stop] = key, value
@@ -66,7 +66,7 @@ class KVCache:
         masks: dict[int | None, Tensor] = {}
 
         def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            shared, own = self._shared[layer.index], self._own[layer.index]
+            shared, own = self._shared[layer.number], self._own[layer.number]
             own[0][seats, :, own_places], own[1][seats, :, own_places] = key.transpose(0, 1), value.transpose(0, 1)
             keys, values = own[:, :height, :, :width].flatten(1, 2)
             heads, _, size = key.shape

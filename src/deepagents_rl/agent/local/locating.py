@@ -41,10 +41,12 @@ def locate(name: str, token: str | None) -> Located:
             base, revision = settings["base_model_name_or_path"], settings.get("revision")
         else:
             base, revision = _split(name)
+        if not Path(base).is_dir():  # pin the commit, which names the snapshot's folder
+            revision = Path(hf_hub_download(base, "config.json", revision=revision, token=token)).parent.name
         config = AutoConfig.from_pretrained(base, revision=revision, token=token, trust_remote_code=False)
     except (OSError, ValueError, KeyError) as error:
         raise unloadable(name, error) from error
-    return Located(base, getattr(config, "_commit_hash", None) or revision, config, adapter)
+    return Located(base, revision, config, adapter)
 
 
 def unloadable(name: str, error: Exception) -> DarlError:
