@@ -1,5 +1,6 @@
 """The device, and the defaults that suit it."""
 
+import ctypes
 import os
 import resource
 import sys
@@ -84,3 +85,9 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what each thread has freed for that thread alone, so rollouts and training would add up."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

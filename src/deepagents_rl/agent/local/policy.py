@@ -9,6 +9,7 @@ import torch
 
 from deepagents_rl.agent.local.attention import own_attention
 from deepagents_rl.agent.local.engine import Engine
+from deepagents_rl.agent.local.hardware import release_freed_memory
 from deepagents_rl.agent.local.loading import LocalModel
 from deepagents_rl.agent.local.projections import merged_weights
 from deepagents_rl.agent.local.sampling import Sampler
@@ -55,8 +56,10 @@ class LocalPolicy:
                 engine.stop()
 
     def _serve(self, engine: Engine) -> None:
+        release_freed_memory()
         with self.decoding():
             engine.serve()
+        release_freed_memory()
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
