@@ -1,6 +1,8 @@
 """What a long run depends on: waiting for a slow grader, memory over steps, and step time over tasks.
 
 python benchmarks/long_runs.py [--model ID]
+
+Only the first layers of the model are used, so that 100 steps take minutes on a CPU.
 """
 
 import argparse
@@ -11,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, median
 
-from step import in_fresh_process
+from step import QUICK_LAYERS, in_fresh_process
 from workload import MODEL, OurTrainer, Shape, filler, settings, with_tool_template
 
 from deepagents_rl.config import with_values
@@ -74,7 +76,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        model = with_tool_template(parser.parse_args().model, scratch / "model")
+        model = with_tool_template(parser.parse_args().model, scratch / "model", QUICK_LAYERS)
         for label, share in in_fresh_process(idle_shares, model, scratch).items():
             print(f"grading {label}: the trainer idles {share:.1%} of the time", flush=True)
         few, many = (in_fresh_process(whole_run, model, scratch, *size) for size in ((2_000, 100), (20_000, 10)))
