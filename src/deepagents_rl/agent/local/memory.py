@@ -106,7 +106,7 @@ def describe(plan: Plan, hardware: Hardware) -> list[str]:
     weights = "dense merged" if plan.merge else "stored"
     recompute = ", recomputing activations" if plan.checkpointing else ""
     return [
-        f"{hardware.name}, profile {hardware.profile}: at most about {plan.peak_bytes / GB:.1f} GB",
+        f"{hardware.name}, profile {hardware.profile}: a peak of about {plan.peak_bytes / GB:.1f} GB",
         f"decoding up to {plan.decode_rows} episodes at once from {weights} weights: {plan.decode_bytes / GB:.1f} GB",
         f"training on {plan.pack_tokens} tokens a pass{recompute}: {plan.train_bytes / GB:.1f} GB",
     ]
