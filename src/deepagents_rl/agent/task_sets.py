@@ -1,4 +1,4 @@
-"""Choosing the tasks that are played, and the jobs that play them."""
+"""Choosing, protecting and preparing the tasks that are played."""
 
 import hashlib
 import logging

@@ -81,11 +81,10 @@ class Run:
         if self.state.checkpointed is None:
             self._checkpoint()
         self.journal.push_checkpoints(self.state)
+        warm = bool(self.config.sft.examples)
         while self.state.step < self.course.total_steps:
-            warm = bool(self.config.sft.examples)
-            if self.schedule.checkpoint_due(self.state) or (
-                warm and (self.state.step, self.state.checkpointed) == (1, 0)
-            ):
+            just_warmed = warm and (self.state.step, self.state.checkpointed) == (1, 0)
+            if just_warmed or self.schedule.checkpoint_due(self.state):
                 self._checkpoint()
             elif self.schedule.state_due():
                 self._save_state()
@@ -178,11 +177,13 @@ class Run:
         step, hub = self.state.step, self.journal.hub
         evaluations, state = self.evaluator.evaluate(self.state, final=final)
         moves_on = not final and self.evaluator.stage_passed(state, evaluations[0][0])
-        revision = hub.revision(step, final) if hub else None
+        if hub:
+            revision = hub.revision(step, final)
+            evaluations = [(event.replace(revision=revision), episodes) for event, episodes in evaluations]
         with self._committing():
             for event, episodes in evaluations:
-                self.journal.emit(event.replace(revision=revision), episodes)
-            summary, *others = (event.replace(revision=revision).model_dump() for event, _ in evaluations)
+                self.journal.emit(event, episodes)
+            summary, *others = (event.model_dump() for event, _ in evaluations)
             summary |= {"tasks": [result.model_dump() for result in self.evaluator.results(evaluations[0][1])]}
             summary |= {other["split"]: other for other in others}
             write_atomically(self.layout.evaluation(step), json.dumps(summary, indent=1) + "\n")
@@ -231,7 +232,6 @@ class Run:
         saved = self.layout.latest_state() is not None
         if status != "complete" and saved:
             message += f" The state after step {self._saved_step} is saved: run the command again with --resume."
-        if saved and status != "complete":
             self.journal.push_state(self._saved_step)  # first, as the process may be killed at any moment
         self.journal.push_checkpoints(self.state)
         status = "failed" if self.journal.unpushed else status
