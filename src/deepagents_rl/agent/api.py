@@ -9,7 +9,7 @@ from typing import Any
 
 from deepagents_rl.agent.api_client import ApiClient, Completion, Function
 from deepagents_rl.agent.budget import estimate_prompt, estimate_tokens
-from deepagents_rl.agent.plain_tools import RESULT, with_tools_listed
+from deepagents_rl.agent.plain_tools import as_plain_text, with_tools_listed
 from deepagents_rl.agent.policy import Conversation, Job, Reply
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.envs.tool_calls import format_call
@@ -131,11 +131,9 @@ def _on_the_wire(history: Sequence[Message], plain: bool) -> list[dict[str, Any]
             ]
             wire.append({"role": role, "content": content, "tool_calls": calls})
         else:
-            content = "\n".join(filter(None, [content, *map(format_call, message.calls)]))
-            if role == "tool":
-                role, content = "user", RESULT.format(content)
-            if wire and wire[-1]["role"] == role:  # some templates insist that roles alternate
-                wire[-1]["content"] += f"\n{content}"
+            text = as_plain_text(message)
+            if wire and wire[-1]["role"] == text.role:  # some templates insist that roles alternate
+                wire[-1]["content"] += f"\n{text.content}"
             else:
-                wire.append({"role": role, "content": content})
+                wire.append({"role": text.role, "content": text.content})
     return wire

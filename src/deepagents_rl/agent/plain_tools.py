@@ -8,7 +8,7 @@ from deepagents_rl.envs.base import Prompt
 from deepagents_rl.envs.tool_calls import format_call
 from deepagents_rl.records import Message, ToolCall
 
-RESULT = "Result:\n{}"
+_RESULT = "Result:\n{}"
 """Not a tag: a small model that has seen `<tool_response>` opens its own turns with it."""
 
 
@@ -17,6 +17,14 @@ def with_tools_listed(prompt: Prompt) -> list[Message]:
     messages = list(prompt.messages)
     rules = [messages.pop(0).content] if messages and messages[0].role == "system" else []
     return [Message(role="system", content="\n\n".join([*rules, _describe(prompt.tools)])), *messages]
+
+
+def as_plain_text(message: Message) -> Message:
+    """Calls become part of their message's text, and a result becomes the user's message."""
+    if message.role == "tool":
+        return Message(role="user", content=_RESULT.format(message.content))
+    content = "\n".join(filter(None, [message.content, *map(format_call, message.calls)]))
+    return Message(role=message.role, content=content)
 
 
 def _describe(tools: Sequence[dict[str, Any]]) -> str:

@@ -7,9 +7,8 @@ from typing import Any
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
-from deepagents_rl.agent.plain_tools import RESULT, with_tools_listed
+from deepagents_rl.agent.plain_tools import as_plain_text, with_tools_listed
 from deepagents_rl.envs.base import Prompt
-from deepagents_rl.envs.tool_calls import format_call
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Message, ToolCall
 
@@ -85,16 +84,9 @@ class ChatFormat:
     def _adapt(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """The messages in the roles that this template knows."""
         adapted: list[dict[str, Any]] = []
-        for message in messages:
-            role, content = message.role, message.content
-            if not self.has_tools and message.calls:
-                content = "\n".join(filter(None, [content, *map(format_call, message.calls)]))
-            if not self.has_tools and role == "tool":
-                role, content = "user", RESULT.format(content)
-            if not self._has_system and role == "system":
-                role = "user"
-            calls = message.calls if self.has_tools else ()
-            entry = self._escape(Message(role=role, content=content, calls=calls).to_chat())
+        for message in messages if self.has_tools else map(as_plain_text, messages):
+            role = "user" if message.role == "system" and not self._has_system else message.role
+            entry = self._escape(message.replace(role=role).to_chat())
             if role == "user" and adapted and adapted[-1]["role"] == role:  # some templates insist that roles alternate
                 adapted[-1]["content"] += "\n" + entry["content"]
             else:
