@@ -90,6 +90,7 @@ def test_no_change_prints_no_patch(solve):
         ([], {"issue": " "}, "issue is empty"),
         (["--adapter", "x"], {}, "not both"),
         (["--set", "env.name=debugger"], {}, "env.name=agent"),
+        (["--set", "env.name=deepagents_rl.envs.localize:LocalizeEnv"], {}, "known answer"),
         (["--test-cmd", "no-such-program"], {}, "--requirement"),
     ],
 )

@@ -75,6 +75,8 @@ class Environment(ABC):
     """Shared by all of a run's episodes, which call `open` and `score` from several threads."""
 
     name: str
+    needs_answer = False
+    """Whether an episode is built on the task's known fix, so that it cannot be played on a new issue."""
 
     def __init__(self, config: Config, sandbox: Sandbox) -> None:
         self.config = config

@@ -25,6 +25,7 @@ _LONGEST_LINE = 1000
 
 class LocalizeEnv(RepositoryEnv):
     name = "localize"
+    needs_answer = True
 
     def prepare(self, task: Task) -> None:
         if not parse_patch(task.patch):

@@ -21,7 +21,15 @@ BUILT_IN = {
 
 def make_env(config: Config, sandbox: Sandbox) -> Environment:
     """The environment that `env.name` names: a built-in one, or the user's own as `module:name`."""
-    name = config.env.name
+    kind = env_class(config.env.name)
+    own_reward(config)  # a misspelt name should fail now, not after the first rollout
+    env = kind(config, sandbox)
+    if "name" not in vars(kind) and "name" not in vars(env):
+        env.name = config.env.name
+    return env
+
+
+def env_class(name: str) -> type[Environment]:
     if name not in BUILT_IN and ":" not in name:
         hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, BUILT_IN, n=1))
         raise InputError(
@@ -33,8 +41,4 @@ def make_env(config: Config, sandbox: Sandbox) -> Environment:
         raise InputError(f"env.name: {name} is not a subclass of deepagents_rl.envs.Environment.")
     if inspect.isabstract(kind):
         raise InputError(f"env.name: {name} must define {' and '.join(sorted(kind.__abstractmethods__))}.")
-    own_reward(config)  # a misspelt name should fail now, not after the first rollout
-    env = kind(config, sandbox)
-    if "name" not in vars(kind) and "name" not in vars(env):
-        env.name = name
-    return env
+    return kind

@@ -20,7 +20,6 @@ _SERVER_LIMITS = {
     "env.max_episode_tokens": 65536,
 }
 """The config's own defaults are what a T4 can train on."""
-_NEED_THE_ANSWER = ("localize", "search_replace", "debugger", "pivot")
 _SHOWN_LINES = 12
 
 
@@ -48,14 +47,14 @@ def solve(
     from deepagents_rl.agent.policy import Job, Policy
     from deepagents_rl.cli.options import read_settings
     from deepagents_rl.config import with_values
-    from deepagents_rl.envs import make_env
+    from deepagents_rl.envs.registry import env_class, make_env
     from deepagents_rl.errors import InputError, require_extra
     from deepagents_rl.sandbox import Sandbox, protected_files
 
     config, secrets = read_settings(config_file, overrides, needs_tasks=False)
     if adapter and base_url:
         raise InputError("Give --adapter or --base-url, not both.")
-    if config.env.name in _NEED_THE_ANSWER:
+    if env_class(config.env.name).needs_answer:
         raise InputError(
             f"env.name: {config.env.name} is built on a known answer, so it cannot work on a new issue. "
             "Add --set env.name=agent, or shell."

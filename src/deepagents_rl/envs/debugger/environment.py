@@ -27,6 +27,7 @@ _DISCOUNT = 0.9
 
 class DebuggerEnv(Environment):
     name = "debugger"
+    needs_answer = True
 
     @property
     def needs_grader(self) -> bool:

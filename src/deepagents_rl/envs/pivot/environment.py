@@ -18,6 +18,7 @@ _TOOL, _ARGUMENTS = 0.1, 0.4
 
 class PivotEnv(Environment):
     name = "pivot"
+    needs_answer = True
 
     def __init__(self, config: Config, sandbox: Sandbox) -> None:
         super().__init__(config, sandbox)

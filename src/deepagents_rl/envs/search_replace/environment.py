@@ -26,6 +26,7 @@ _WINDOW = 32
 
 class SearchReplaceEnv(Environment):
     name = "search_replace"
+    needs_answer = True
 
     def __init__(self, config: Config, sandbox: Sandbox) -> None:
         super().__init__(config, sandbox)
