@@ -14,7 +14,7 @@ from deepagents_rl.errors import Fault, InputError
 from deepagents_rl.tasks.formats import read_rows
 from deepagents_rl.tasks.repositories import local_git
 from deepagents_rl.tasks.rows import field_for
-from deepagents_rl.tasks.tree_writer import TreeWriter
+from deepagents_rl.tasks.tree_writer import Allowance, TreeWriter
 
 # Besides being of no use, most of these hold a copy of the code, and so of a planted bug's fix.
 _LEFT_OUT = re.compile(
@@ -49,9 +49,9 @@ def folder_tree(folder: Path, trees: Path) -> Path:
             known.checked_at = time.monotonic()
             return known.tree
 
-    paths, counter = [], TreeWriter(folder, str(folder))
+    paths, allowance = [], Allowance(str(folder))
     for path in _list(folder, "", trees.parent):
-        counter.reserve(0)  # a home folder, named by mistake, is refused before it is all listed
+        allowance.reserve(0)  # a home folder, named by mistake, is refused before it is all listed
         paths.append(path)
     paths = sorted(set(paths))
     parents = {parent for path in paths for parent in Path(path).parents} | {Path()}
@@ -122,10 +122,10 @@ def _is_task_file(path: Path) -> bool:
 
 
 def _content_digest(folder: Path, files: list[str]) -> str:
-    limits = TreeWriter(folder, str(folder))
+    allowance = Allowance(str(folder))
     statuses = [(folder / path).lstat() for path in files]
     for status in statuses:
-        limits.reserve(status.st_size)
+        allowance.reserve(status.st_size)
     entries = []
     for path, status in zip(files, statuses, strict=True):
         if stat.S_ISLNK(status.st_mode):

@@ -12,13 +12,12 @@ MAX_BYTES = 2 * 2**30
 MAX_PATH_BYTES = 1024
 
 
-class TreeWriter:
-    """Fills `root`. Messages call the files' origin `name`."""
+class Allowance:
+    """How much one source may hold. Messages call it `name`."""
 
-    def __init__(self, root: Path, name: str) -> None:
-        self.root, self.name = root, name
+    def __init__(self, name: str) -> None:
+        self.name = name
         self._files = self._bytes = 0
-        self._folders = {root}
 
     def reserve(self, size: int) -> None:
         """Count a file before it is read."""
@@ -29,6 +28,15 @@ class TreeWriter:
                 f"{self.name}: a source may hold at most {MAX_FILES:,} files and {MAX_BYTES >> 20} MB. "
                 "Use a folder with only the project's code and tests."
             )
+
+
+class TreeWriter(Allowance):
+    """Fills `root`."""
+
+    def __init__(self, root: Path, name: str) -> None:
+        super().__init__(name)
+        self.root = root
+        self._folders = {root}
 
     def file(self, path: str, content: IO[bytes], *, executable: bool) -> None:
         target = self._target(path)
