@@ -96,10 +96,7 @@ class Estimate:
 
     def _stages(self) -> list[tuple[Shape, int]]:
         config = self.config
-        early = [
-            (shape_of(stage.env or config.env.name, stage.train or config.tasks.train), stage.steps or 0)
-            for stage in config.stages
-        ]
+        early = [(shape_of(leg.env, leg.tasks), leg.ends.steps or 0) for leg in config.legs() if leg.ends]
         left = config.train.steps - bool(config.sft.examples) - sum(steps for _, steps in early)
         return [*early, (shape_of(config.env.name, config.tasks.train), left)]
 

@@ -1,5 +1,7 @@
 """The one validated config."""
 
+from typing import NamedTuple
+
 from deepagents_rl.config.environment import EnvConfig, RewardConfig
 from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.config.publishing import HubConfig, KaggleConfig
@@ -16,6 +18,15 @@ from deepagents_rl.config.training import (
     TasksConfig,
     TrainConfig,
 )
+
+
+class Leg(NamedTuple):
+    """A stage with its defaults filled in."""
+
+    env: str
+    tasks: str
+    ends: StageConfig | None
+    """None for the last, which is `env.name` on `tasks.train`."""
 
 
 class Config(Section):
@@ -36,3 +47,12 @@ class Config(Section):
     kaggle: KaggleConfig = KaggleConfig()
     wandb: WandbConfig = WandbConfig()
     langfuse: LangfuseConfig = LangfuseConfig()
+
+    def legs(self) -> list[Leg]:
+        """What a run trains through, in order."""
+        early = [Leg(stage.env or self.env.name, stage.train or self.tasks.train, stage) for stage in self.stages]
+        return [*early, Leg(self.env.name, self.tasks.train, None)]
+
+    def task_specs(self) -> list[str]:
+        """Every set of tasks that a run reads."""
+        return [*(leg.tasks for leg in self.legs()), *filter(None, (self.tasks.eval, self.tasks.test))]

@@ -49,8 +49,7 @@ def load_recipe(name: str, overrides: Sequence[str] = (), variables: Mapping[str
 
 def require_planted(config: Config) -> None:
     """Fail if the config plays the recipes' planted bugs, and they have not been made."""
-    specs = [*config.tasks.model_dump().values(), *(stage.train for stage in config.stages)]
-    if any(spec and spec.partition(":")[0] == PLANTED for spec in specs) and not Path(PLANTED).is_file():
+    if any(spec.partition(":")[0] == PLANTED for spec in config.task_specs()) and not Path(PLANTED).is_file():
         raise InputError(
             f"The run '{config.run.name}' plays planted bugs from {PLANTED}, which is not in {Path.cwd()}. "
             f"Make it once, from this project or one of your own:\n  {MAKE_PLANTED}\n"

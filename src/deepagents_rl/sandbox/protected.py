@@ -9,5 +9,4 @@ from deepagents_rl.tasks import spec_path
 
 def protected_files(config: Config, secrets: Secrets, *specs: str | Path) -> list[Path]:
     """The secrets' files, and the task files of the config and of `specs`, whichever of them is in use."""
-    named = [config.tasks.train, config.tasks.eval, config.tasks.test, *(stage.train for stage in config.stages)]
-    return [*filter(None, (spec_path(spec) for spec in (*named, *specs) if spec)), *secrets.files]
+    return [*filter(None, (spec_path(spec) for spec in (*config.task_specs(), *specs) if spec)), *secrets.files]

@@ -47,7 +47,7 @@ class Course:
 def make_envs(config: Config, sandbox: Sandbox) -> list[Environment]:
     """One for each stage, the last included. Stages with the same environment share it."""
     make = cache(lambda name: make_env(with_values(config, {"env.name": name}), sandbox))
-    return [make(name or config.env.name) for name in (*(stage.env for stage in config.stages), None)]
+    return [make(leg.env) for leg in config.legs()]
 
 
 def load_course(config: Config, envs: list[Environment], grader: Grader | None, resumed: RunState | None) -> Course:
@@ -58,9 +58,9 @@ def load_course(config: Config, envs: list[Environment], grader: Grader | None, 
     named = {f"tasks.{split}": tasks for split, tasks in held_out.items()}
 
     stages = []
-    for number, (env, ends) in enumerate(zip(envs, (*config.stages, None), strict=True), 1):
+    for number, (env, (_, spec, ends)) in enumerate(zip(envs, config.legs(), strict=True), 1):
         name = f"stage {number}" if ends else "tasks.train"
-        tasks = load(env, (ends and ends.train) or config.tasks.train)
+        tasks = load(env, spec)
         check_disjoint({name: tasks, **named})
         stages.append(Stage(env, {task.instance_id: task for task in gradable(env, grader, tasks, name)}, ends))
 
