@@ -17,7 +17,7 @@ from statistics import fmean
 from typing import Any
 from unittest import mock
 
-import mbpp
+from short_functions import read_problems, write_project
 
 from deepagents_rl.authoring.bugs import single_bugs
 from deepagents_rl.authoring.python_files import read_python
@@ -26,7 +26,6 @@ from deepagents_rl.records import Episode, Task
 from deepagents_rl.report.reading import read_episodes
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.tasks import load_tasks, task_to_row
-from deepagents_rl.tracking.layout import RunLayout
 
 HERE = Path(__file__).parent
 WORK = Path("runs/learning")
@@ -39,26 +38,40 @@ KINDS = (
     "flipped_constant",
     "wrong_function",
 )
-TASKS = 800
+BUGS, SEEDS, UNSEEN = 800, 3, 150
 EASY, HARD = 6, 54
+TESTS = {"grpo": f"{WORK}/function.jsonl:test", "repair": f"{WORK}/unseen.jsonl"}
 
 
 def pool(options: argparse.Namespace) -> None:
-    """Plant bugs in MBPP's functions, and mix a small set in which nine tasks in ten are too hard."""
-    print(f"{mbpp.write_project(options.mbpp, WORK / 'mbpp')} functions")
-    chosen = [f"--count={TASKS}", "--set=grader.workers=4", *(f"--kind={kind}" for kind in KINDS)]
-    for hint in ("function", "symptom"):
-        darl("tasks", "make", WORK / "mbpp", "--out", WORK / f"{hint}.jsonl", f"--hint={hint}", *chosen)
-    named, unnamed = (load_tasks(f"{WORK / hint}.jsonl:train") for hint in ("function", "symptom"))
-    rows = (json.dumps(task_to_row(task)) + "\n" for task in (*named[:EASY], *unnamed[EASY : EASY + HARD]))
-    (WORK / "mostly-hard.jsonl").write_text("".join(rows))
-    tests = load_tasks(f"{WORK}/function.jsonl:test")
-    print(f"One blind change of these kinds would undo about {fmean(map(chance, tests)):.0%} of the test bugs.")
+    """Plant bugs in the two datasets' functions, and mix a small set in which nine tasks in ten are too hard."""
+    for project, problems in zip(("mbpp", "humaneval"), read_problems(options.mbpp, options.humaneval), strict=True):
+        write_project(problems, WORK / project)
+        print(f"{project}: {len(problems)} functions")
+    named = plant("mbpp", "function", BUGS)
+    # Further seeds keep the mix of kinds. A larger count would add mostly arithmetic.
+    more = (task for seed in range(1, SEEDS) for task in plant("mbpp", f"function-{seed}", BUGS, f"--seed={seed}"))
+    write("many", {task.instance_id: task for task in (*named, *more)}.values())
+    unnamed = plant("mbpp", "symptom", BUGS, "--hint=symptom")
+    easy, hard = ([task for task in tasks if task.split == "train"] for tasks in (named, unnamed))
+    write("mostly-hard", (*easy[:EASY], *hard[EASY : EASY + HARD]))
+    blind = fmean(map(chance, plant("humaneval", "unseen", UNSEEN)))
+    print(f"One blind change of these kinds would undo about {blind:.0%} of the HumanEval bugs.")
+
+
+def plant(project: str, name: str, count: int, *flags: str) -> list[Task]:
+    file, kinds = WORK / f"{name}.jsonl", [f"--kind={kind}" for kind in KINDS]
+    darl("tasks", "make", WORK / project, "--out", file, f"--count={count}", *flags, *kinds)
+    return load_tasks(str(file))
+
+
+def write(name: str, tasks: Iterable[Task]) -> None:
+    (WORK / f"{name}.jsonl").write_text("".join(json.dumps(task_to_row(task)) + "\n" for task in tasks))
 
 
 def chance(task: Task) -> float:
     """One over the number of changes that the task's function allows. Nearly every kind is its own inverse."""
-    file = read_python(WORK / "mbpp", task.extra["functions"][0].partition("::")[0])
+    file = read_python(WORK / "humaneval", task.extra["functions"][0].partition("::")[0])
     assert file
     every_line = dict.fromkeys(range(1, len(file.lines) + 1), (0,))
     return 1 / len(list(single_bugs([(file, every_line)], 0, KINDS)))
@@ -67,7 +80,7 @@ def chance(task: Task) -> float:
 def base(options: argparse.Namespace) -> None:
     """The untrained model on the test tasks, as an experiment plays them."""
     name = f"{options.experiment}-base"
-    keep(name, played(name, settings(options.experiment, name, options.set)), options)
+    keep(name, played(name, settings(options.experiment, name, options.set), TESTS[options.experiment]), options)
 
 
 def grpo(options: argparse.Namespace) -> None:
@@ -76,16 +89,16 @@ def grpo(options: argparse.Namespace) -> None:
     config = settings("grpo", name, [f"train.seed={options.seed}", *options.set])
     with shuffled_rewards(options.seed) if options.shuffled else nullcontext():
         run = trained(config)
-    keep(name, [*read_episodes(run / "episodes.jsonl"), *played(name, config, run, config.train.steps)], options)
+    tests = played(name, config, TESTS["grpo"], run, config.train.steps)
+    keep(name, [*read_episodes(run / "episodes.jsonl"), *tests], options)
 
 
 def repair(options: argparse.Namespace) -> None:
     """A warm start, then GRPO. The warm start is step 1."""
     config = settings("repair", "repair", options.set)
     run = trained(config)
-    steps = RunLayout(run).steps("checkpoint")
-    tested = [step for step in steps if step in (1, config.train.save_every, config.train.steps)]
-    tests = [episode for step in tested for episode in played(f"repair-{step}", config, run, step)]
+    steps = (1, config.train.steps)
+    tests = [episode for step in steps for episode in played(f"repair-{step}", config, TESTS["repair"], run, step)]
     keep("repair", [*read_episodes(run / "episodes.jsonl"), *tests], options)
 
 
@@ -106,13 +119,13 @@ def trained(config: Config) -> Path:
     return train(config, Secrets(), WORK / config.run.name, resume=True)
 
 
-def played(name: str, config: Config, run: Path | None = None, step: int = 0) -> list[Episode]:
+def played(name: str, config: Config, tasks: str, run: Path | None = None, step: int = 0) -> list[Episode]:
     """The test tasks, played greedily. No run is given them, so that they cannot steer it."""
     folder = WORK / "tests" / name
     folder.mkdir(parents=True, exist_ok=True)
     (file := folder.with_suffix(".toml")).write_text(dump_config(config, only_set=True))
     adapter = ["--adapter", run / f"checkpoint-{step}"] if run else []
-    darl("eval", file, "--test", "--set", f"tasks.test={WORK}/function.jsonl:test", "--out", folder, *adapter)
+    darl("eval", file, "--test", "--set", f"tasks.test={tasks}", "--out", folder, *adapter)
     return [episode.replace(step=step) for episode in read_episodes(folder / "episodes.jsonl")]
 
 
@@ -138,7 +151,7 @@ def shuffled_rewards(seed: int) -> Iterator[None]:
 
 def keep(name: str, episodes: Iterable[Episode], options: argparse.Namespace) -> None:
     """An episodes file without any text. `function` and `kind` are the planted bug's."""
-    tasks = {task.instance_id: task.extra for task in load_tasks(str(WORK / "function.jsonl"))}
+    tasks = {task.instance_id: task.extra for file in ("many", "unseen") for task in load_tasks(f"{WORK / file}.jsonl")}
     fields = {"instance_id", "env", "split", "step", "group", "stop", "reward", "resolved"}
     options.outcomes.mkdir(parents=True, exist_ok=True)
     with (options.outcomes / f"{name}.jsonl").open("w") as file:
@@ -160,7 +173,8 @@ def main() -> None:
         commands[command] = group.add_parser(command.__name__, help=command.__doc__)
         commands[command].set_defaults(command=command)
     commands[pool].add_argument("mbpp", type=Path, help="mbpp.jsonl")
-    commands[base].add_argument("experiment", choices=("grpo", "repair"))
+    commands[pool].add_argument("humaneval", type=Path, help="HumanEval.jsonl.gz")
+    commands[base].add_argument("experiment", choices=TESTS)
     commands[grpo].add_argument("--shuffled", action="store_true")
     commands[curriculum].add_argument("sampling", choices=("mixed", "uniform"))
     for command in (grpo, curriculum):

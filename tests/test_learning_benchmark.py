@@ -43,7 +43,7 @@ def test_the_control_moves_rewards_only_within_a_group(monkeypatch):
 
 
 def test_a_function_that_repeats_another_is_left_out():
-    from mbpp import distinct_problems
+    from short_functions import distinct_problems, mbpp_row
 
     codes = [
         "def double(x):\r\n\ty = x*2\r\n\treturn y",
@@ -52,4 +52,28 @@ def test_a_function_that_repeats_another_is_left_out():
         "def triple(x):\n    y = x * 3\n    return y",
     ]
     rows = [{"task_id": number, "code": code, "test_list": ["assert f(1) "]} for number, code in enumerate(codes)]
-    assert [problem.function for problem in distinct_problems(rows)] == ["double", "triple"]
+    seen = set()
+    assert [problem.function for problem in distinct_problems(map(mbpp_row, rows), seen)] == ["double", "triple"]
+    assert list(distinct_problems(map(mbpp_row, rows), seen)) == []
+
+
+def test_a_humaneval_function_loses_its_docstring_and_keeps_the_asserts_that_stand_alone():
+    from short_functions import Problem, distinct_problems, humaneval_row
+
+    checks = [
+        "assert candidate(2) == 4, 'even'",
+        "assert True",
+        "n = 3",
+        "assert candidate(n)",
+        "assert abs(candidate(0)) < 1",
+    ]
+    row = {
+        "task_id": "HumanEval/7",
+        "entry_point": "double",
+        "prompt": 'def double(x):\n    """Gives x * 2."""\n',
+        "canonical_solution": "    return x * 2\n",
+        "test": "def check(candidate):\n" + "".join(f"    {line}\n" for line in checks),
+    }
+    asserts = ["assert double(2) == 4", "assert abs(double(0)) < 1"]
+    expected = Problem("h7", "double", "def double(x):\n    return x * 2\n", asserts)
+    assert list(distinct_problems([humaneval_row(row)], set())) == [expected]
