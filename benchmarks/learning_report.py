@@ -4,7 +4,8 @@ import argparse
 import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, combinations
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from deepagents_rl.records import Comparison, Difference
 from deepagents_rl.report.stats import compare
 
 HERE = Path(__file__).parent
+ARMS = ("grpo", "shuffled")
 
 
 class Outcome(NamedTuple):
@@ -72,26 +74,46 @@ def gradients(run: list[Outcome]) -> list[bool]:
     return [len({outcome.reward for outcome in group}) > 1 for group in groups.values()]
 
 
+def finals(outcomes: Outcomes, arm: str) -> dict[str, list[Outcome]]:
+    return {name: [o for o in outcomes.runs[name] if o.split == "test"] for name in outcomes.named(arm)}
+
+
+def permutation_p(a: list[float], b: list[float]) -> float:
+    """Of all the ways to deal the values into two such sets, the share whose means lie at least as far apart."""
+    both = a + b
+    centre = fmean(both)
+    gaps = [abs(fmean(dealt) - centre) for dealt in combinations(both, len(a))]
+    return fmean(gap >= abs(fmean(a) - centre) - 1e-12 for gap in gaps)
+
+
 def grpo_table(outcomes: Outcomes) -> Iterator[tuple[object, ...]]:
     yield "run", "base reward", "final reward", "difference by task", "difference by function"
     base = outcomes.of("grpo-base", "test")[0]
-    for arm in ("grpo", "shuffled"):
-        finals = {name: [o for o in outcomes.runs[name] if o.split == "test"] for name in outcomes.named(arm)}
-        finals[f"**{arm}, mean of the seeds**"] = [outcome for final in finals.values() for outcome in final]
-        for name, final in finals.items():
+    for arm in ARMS:
+        runs = finals(outcomes, arm)
+        runs[f"**{arm}, mean of the seeds**"] = [outcome for final in runs.values() for outcome in final]
+        for name, final in runs.items():
             change, clustered = by_task(base, final).reward, by_function(base, final).reward
             yield name, f"{change.reward_a:.3f}", f"{change.reward_b:.3f}", interval(change), interval(clustered)
 
 
-def repair_models(outcomes: Outcomes) -> dict[str, list[Outcome]]:
-    tests = outcomes.of("repair-base", "test") | outcomes.of("repair", "test")
+def seeds_table(outcomes: Outcomes) -> Iterator[tuple[object, ...]]:
+    """A whole run is one observation, since what differs between seeds is not in a run's own interval."""
+    yield "runs of each", "final reward, GRPO", "final reward, shuffled", "p, exact and two-sided"
+    grpo, shuffled = ([mean(final) for final in finals(outcomes, arm).values()] for arm in ARMS)
+    spans = (f"{min(rewards):.3f} to {max(rewards):.3f}" for rewards in (grpo, shuffled))
+    yield len(grpo), *spans, f"{permutation_p(grpo, shuffled):.3f}"
+
+
+def repair_models(outcomes: Outcomes, run: str = "repair") -> dict[str, list[Outcome]]:
+    tests = outcomes.of(f"{run}-base", "test") | outcomes.of(run, "test")
     return {{0: "base", 1: "warm start"}.get(step, f"GRPO to step {step}"): played for step, played in tests.items()}
 
 
-def repair_table(outcomes: Outcomes) -> Iterator[tuple[object, ...]]:
+def repair_table(outcomes: Outcomes, run: str = "repair") -> Iterator[tuple[object, ...]]:
     yield "model", "resolved", "reward", "points over the row above, by task", "by function"
     before = None
-    for name, played in repair_models(outcomes).items():
+    for name, played in repair_models(outcomes, run).items():
         resolved = sum(outcome.resolved for outcome in played)
         changes = [interval(pair(before, played), 100, 1) if before else "" for pair in (by_task, by_function)]
         yield name, f"{resolved} of {len(played)} ({resolved / len(played):.1%})", f"{mean(played):.2f}", *changes
@@ -114,7 +136,8 @@ def curriculum_table(outcomes: Outcomes) -> Iterator[tuple[object, ...]]:
 
 
 def tables(outcomes: Outcomes) -> Iterator[str]:
-    for table in (grpo_table, repair_table, kinds_table, curriculum_table):
+    pilot_table = partial(repair_table, run="pilot")
+    for table in (grpo_table, seeds_table, repair_table, kinds_table, pilot_table, curriculum_table):
         head, *rows = ["| " + " | ".join(map(str, row)) + " |" for row in table(outcomes)]
         yield "\n".join([head, "|---" * (head.count("|") - 1) + "|", *rows])
 
@@ -132,8 +155,9 @@ def draw(outcomes: Outcomes, picture: Path) -> None:
 
     figure = Figure(figsize=(13, 3.6), layout="constrained")
     grpo, repair, curriculum = figure.subplots(1, 3)
-    for name in outcomes.named("grpo", "shuffled"):
-        curve(grpo, name, "train", "reward", label=name, linestyle="--" if "shuffled" in name else "-")
+    for arm, style in zip(ARMS, ({"color": "C0"}, {"color": "C1", "linestyle": "--"}), strict=True):
+        for number, name in enumerate(outcomes.named(arm)):
+            curve(grpo, name, "train", "reward", label=None if number else arm, linewidth=1, **style)
     grpo.set(title="GRPO alone", xlabel="step", ylabel="reward in training")
     curve(repair, "repair", "train", "resolved", label="training, sampled", color="silver")
     curve(repair, "repair", "eval", "resolved", label="eval tasks", marker="o")

@@ -29,6 +29,21 @@ def test_no_run_trained_on_a_held_out_function():
     assert train.isdisjoint(held_out | test) and held_out.isdisjoint(test)
 
 
+@pytest.mark.parametrize(
+    ("a", "b", "p"),
+    [
+        ([0.1, 0.2, 0.3], [0.4, 0.5, 0.6], 2 / 20),
+        ([0.4, 0.5, 0.6], [0.1, 0.2, 0.3], 2 / 20),
+        ([0.1, 0.2, 0.4], [0.3, 0.5, 0.6], 4 / 20),
+        ([0.08, 0.08], [0.08, 0.08], 1),
+    ],
+)
+def test_runs_are_compared_over_every_way_to_deal_them(a, b, p):
+    from learning_report import permutation_p
+
+    assert permutation_p(a, b) == pytest.approx(p)
+
+
 def test_the_control_moves_rewards_only_within_a_group(monkeypatch):
     from learning import shuffled_rewards
 
