@@ -12,7 +12,7 @@ def test_every_task_file_and_secrets_file_is_protected(tmp_path):
         f"stages=[{{steps=1, train='{tmp_path}/c'}}]",
     ]
     found = protected_files(load_config(None, named), Secrets(files=(tmp_path / "e",)), f"{tmp_path}/d:eval", "hf:a/b")
-    assert found == [tmp_path / name for name in "abcde"]
+    assert sorted(found) == [tmp_path / name for name in "abcde"]
 
 
 def test_an_evaluation_hides_the_task_files_that_it_does_not_play(tmp_path):
