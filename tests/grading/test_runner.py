@@ -15,7 +15,7 @@ from deepagents_rl.records import Status
 from deepagents_rl.sandbox import OVERSIZE_PATCH, Sandbox, tiers
 from deepagents_rl.tasks import load_tasks
 from deepagents_rl.tasks.diffs import make_patch
-from tests.tasks.factory import BROKEN, FIXED, make_task
+from tests.tasks.factory import BROKEN, FIXED, HIDDEN_TESTS, make_task
 
 
 def edit(text):
@@ -71,6 +71,28 @@ def test_cached_bytecode_never_hides_an_edit_of_the_same_size(runner, tmp_path):
     )
     assert runner.run(task, task.patch).resolved
     assert runner.run(task, task.patch + make_patch("helper.py", helper, "TWO = 3\n")).failed_tests == task.pass_to_pass
+
+
+@pytest.mark.parametrize("version", ["pytest", "pytest<9"], ids=["by hash", "by time"])
+def test_planted_bugs_share_the_clean_trees_compiled_tests_but_not_its_compiled_fix(runner, tmp_path, version):
+    path = "tests/test_calc.py"
+    tests = f"""{HIDDEN_TESTS}
+
+def test_cache():
+    from pathlib import Path
+
+    assert list(Path("tests").rglob("test_calc*.pyc")) and not list(Path().glob("__pycache__/calc*"))
+"""
+    files = {"calc.py": FIXED, path: tests}
+    clean = make_task(tmp_path, files, patch="", test_patch="", fail_to_pass=(), requirements=(version,))
+    planted = clean.replace(
+        setup_patch=make_patch("calc.py", FIXED, BROKEN) + make_patch(path, tests, None),
+        patch=edit(FIXED),
+        test_patch=make_patch(path, None, tests),
+    )
+    runner.run_tests(clean, "")
+    outcomes = runner.run_tests(planted, "").outcomes
+    assert (outcomes[f"{path}::test_add"], outcomes[f"{path}::test_cache"]) == (Outcome.FAILED, Outcome.PASSED)
 
 
 @pytest.mark.parametrize(

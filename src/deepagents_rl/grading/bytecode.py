@@ -11,6 +11,8 @@ from deepagents_rl.sandbox import Workspace
 from deepagents_rl.sandbox.trees import Blob, is_blob, read_blob, scan
 
 MAX_KEPT_BYTES = 64 * 2**20
+_CHECKED_HASH = struct.pack("<I", 0b11)
+"""The flags of a compiled file that holds its source's hash instead of its time, as those of pytest 9.2 do."""
 
 
 class Bytecode:
@@ -37,7 +39,7 @@ class Bytecode:
                 if (total := total + size + stamps[source][1]) > MAX_KEPT_BYTES:
                     break
                 compiled = read_blob(place / path)
-                if compiled and compiled.data[4:16] == _stamp(place / source):
+                if compiled and compiled.data[:16] == _header(compiled.data, place / source):
                     kept.append((number, path, source, _digest(read_blob(place / source)), compiled.data))
         data = marshal.dumps((self._name_inside, kept))
 
@@ -60,13 +62,15 @@ class Bytecode:
             if not origin.is_file() or target.resolve() != target or _digest(read_blob(origin)) != source_digest:
                 continue
             target.parent.mkdir(exist_ok=True)
-            target.write_bytes(data[:4] + _stamp(origin) + data[16:].replace(name_then, self._name_inside))
+            target.write_bytes(_header(data, origin) + data[16:].replace(name_then, self._name_inside))
 
 
-def _stamp(source: Path) -> bytes:
-    """The part of a compiled file's header that ties it to its source."""
+def _header(compiled: bytes, source: Path) -> bytes:
+    """The header that ties a compiled file to this source. A hash needs no change: the importer checks it."""
+    if compiled[4:8] == _CHECKED_HASH:
+        return compiled[:16]
     status = source.lstat()
-    return struct.pack("<III", 0, int(status.st_mtime) & 0xFFFFFFFF, status.st_size & 0xFFFFFFFF)
+    return compiled[:4] + struct.pack("<III", 0, int(status.st_mtime) & 0xFFFFFFFF, status.st_size & 0xFFFFFFFF)
 
 
 def _digest(blob: Blob | None) -> bytes:

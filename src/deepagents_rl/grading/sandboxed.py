@@ -13,7 +13,7 @@ from deepagents_rl.errors import DarlError, Fault
 from deepagents_rl.grading.bytecode import Bytecode
 from deepagents_rl.grading.protection import admit, apply_own
 from deepagents_rl.grading.results import KEPT_OUTPUT, TestRun
-from deepagents_rl.grading.staging import Tree, read_entry, write_changes
+from deepagents_rl.grading.staging import Tree, paths_of, read_entry, write_changes
 from deepagents_rl.grading.witness import MAX_REPORT_BYTES, MODULE, Witness
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox, Workspace
@@ -60,8 +60,9 @@ class SandboxBackend:
             for name, data in witness.files().items():
                 (plugins / name).write_bytes(data)
 
-            bytecode = Bytecode(workspace, digest(source_tree(task).name, env.root.name, task.test_patch, command))
-            learning = baseline is None and patch == task.patch and bool(task.fail_to_pass) and not bytecode.known
+            new_tests = "" if _only_restores_tests(task, tree) else task.test_patch
+            bytecode = Bytecode(workspace, digest(source_tree(task).name, env.root.name, new_tests, command))
+            learning = baseline is None and patch == task.patch and not bytecode.known
             bytecode.restore()
             variables = _variables(workspace, plugins) | ({"PYTHONDONTWRITEBYTECODE": ""} if learning else {})
             result = workspace.run(command, timeout_s=timeout_s, env=variables, max_output=KEPT_OUTPUT)
@@ -93,6 +94,12 @@ class SandboxBackend:
             with self._idle:
                 self._running -= 1
                 self._idle.notify_all()
+
+
+def _only_restores_tests(task: Task, tree: Tree) -> bool:
+    """Whether `test_patch` gave back the source's own files, as for a planted bug. Such tasks share their bytecode."""
+    source = Tree(partial(read_entry, source_tree(task)))
+    return all(tree.get(path) == source.get(path) for path in paths_of(parse_patch(task.test_patch)))
 
 
 def _variables(workspace: Workspace, plugins: Path) -> dict[str, str]:
