@@ -54,14 +54,17 @@ class SandboxBackend:
         with self._counted(), self._sandbox.workspace(task) as workspace:
             tree = Tree(partial(read_entry, workspace.root))
             admission = admit(tree, task, patch, command, installed)
-            apply_own(tree, parse_patch(task.test_patch), "test_patch")
+            tests = parse_patch(task.test_patch)
+            apply_own(tree, tests, "test_patch")
             write_changes(workspace.root, tree.changes)
             (plugins := workspace.scratch / MODULE).mkdir()
             for name, data in witness.files().items():
                 (plugins / name).write_bytes(data)
 
-            new_tests = "" if _only_restores_tests(task, tree) else task.test_patch
-            bytecode = Bytecode(workspace, digest(source_tree(task).name, env.root.name, new_tests, command))
+            # A planted bug's test_patch only gives back the source's own files, so such tasks share their bytecode.
+            source = source_tree(task)
+            new_tests = "" if _same_as_source(tree, source, paths_of(tests)) else task.test_patch
+            bytecode = Bytecode(workspace, digest(source.name, env.root.name, new_tests, command))
             learning = baseline is None and patch == task.patch and not bytecode.known
             bytecode.restore()
             variables = _variables(workspace, plugins) | ({"PYTHONDONTWRITEBYTECODE": ""} if learning else {})
@@ -96,10 +99,9 @@ class SandboxBackend:
                 self._idle.notify_all()
 
 
-def _only_restores_tests(task: Task, tree: Tree) -> bool:
-    """Whether `test_patch` gave back the source's own files, as for a planted bug. Such tasks share their bytecode."""
-    source = Tree(partial(read_entry, source_tree(task)))
-    return all(tree.get(path) == source.get(path) for path in paths_of(parse_patch(task.test_patch)))
+def _same_as_source(tree: Tree, source: Path, paths: list[str]) -> bool:
+    original = Tree(partial(read_entry, source))
+    return all(tree.get(path) == original.get(path) for path in paths)
 
 
 def _variables(workspace: Workspace, plugins: Path) -> dict[str, str]:
