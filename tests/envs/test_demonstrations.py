@@ -31,6 +31,16 @@ def test_a_demonstration_searches_reads_edits_tests_and_finishes(tmp_path):
     assert test.name == "execute" and "1 passed" in episode.turns[3].observation
 
 
+def test_in_a_long_file_a_demonstration_learns_the_line_from_the_outline(tmp_path):
+    padding = "class Calculator: ...\n" + "\n" * 200
+    patch = make_patch("calc.py", padding + BROKEN, padding + FIXED)
+    task = make_task(tmp_path, {"calc.py": padding + BROKEN}, patch=patch, problem_statement="Calculator is wrong.")
+    env = environment()
+    [episode] = play(env, [task], [env.demonstrate(task)], Failing())
+    assert "\n202 def add\n" in episode.turns[1].observation and "203\t    return a - b" in episode.turns[2].observation
+    assert episode.reward_parts["read_file"] == 0.05 and episode.reward_parts["read_function"] > 0
+
+
 @pytest.mark.parametrize(
     ("statement", "max_turns", "expected"),
     [

@@ -179,3 +179,57 @@ def test_no_call_raises(sandbox, project, data):
             keys = TOOL_SCHEMAS[name]["function"]["parameters"]["properties"]
             text = call(workspace, name, 200, **{key: data.draw(VALUES) for key in keys}).text
             assert 0 < len(text) <= 200 and text.encode() and str(workspace.root) not in text
+
+
+def functions(prefix, count, indent=""):
+    return "".join(f"{indent}def {prefix}_{n}(x):\n{indent}    return scale(x)\n\n" for n in range(count))
+
+
+LARGE = {
+    "docs/guide.txt": "scale(x)\n" * 200,
+    "a_test/tests/test_big.py": functions("test", 50),
+    "lib/big.py": f'"""\ndef in_a_docstring():\n"""\nclass Big:\n{functions("method", 40, "    ")}def last(:\n',
+    "lib/huge.py": f"{functions('plain', 400)}class Huge:\n{functions('method', 400, '    ')}",
+    "lib/units.py": "def scale(x):\n    def inner(): ...\n    return x\n" + "\n" * 100,
+}
+
+
+@pytest.fixture
+def large(sandbox, tmp_path):
+    task = make_task(tmp_path, LARGE, test_cmd=None, problem_statement="`method_399` is wrong.")
+    with sandbox.workspace(task) as workspace:
+        yield workspace
+
+
+def test_a_broad_search_gives_files_and_counts_with_the_source_first(large):
+    assert call(large, "grep", pattern="scale").text.split("\n") == [
+        "1091 lines in 5 files match. To see lines, grep with one path or a longer pattern.",
+        "lib/units.py (1), defined at line 1",
+        "lib/huge.py (800)",
+        "lib/big.py (40)",
+        "a_test/tests/test_big.py (50)",
+        "docs/guide.txt (200)",
+    ]
+    assert call(large, "grep", pattern="scale", path="lib/big.py").text.split("\n")[1] == "6: return scale(x)"
+    assert call(large, "grep", pattern="_49(").text.split("\n")[-1] == "a_test/tests/test_big.py:148: def test_49(x):"
+    assert call(large, "glob", pattern="*big.py").text == "lib/big.py\na_test/tests/test_big.py"
+
+
+def test_a_long_file_is_read_as_its_outline_even_if_it_does_not_parse(large):
+    result = call(large, "read_file", file_path="lib/big.py")
+    heading, methods, last, advice = result.text.split("\n")
+    assert methods.startswith("4 class Big: 5 method_0, 8 method_1,") and last == "125 def last"
+    assert "125 lines" in heading and "offset=N-1" in advice and result.lines is None
+    assert call(large, "read_file", file_path="lib/units.py").text.split("\n")[1:-1] == ["1 def scale"]
+
+
+def test_a_range_and_a_file_with_no_outline_are_read_as_lines(large):
+    assert call(large, "read_file", file_path="lib/big.py", offset=0).lines == (1, 100)
+    assert call(large, "read_file", file_path="lib/big.py", limit=7).lines == (1, 7)
+    assert call(large, "read_file", file_path="docs/guide.txt").lines == (1, 100)
+
+
+@pytest.mark.parametrize(("max_chars", "longest"), [(8000, 1700), (500, 500)])
+def test_a_crowded_outline_fits_its_budget_and_keeps_what_the_issue_names(large, max_chars, longest):
+    text = call(large, "read_file", max_chars, file_path="lib/huge.py").text
+    assert len(text) <= longest and "\n1201 class Huge: 2399 method_399,\n" in text and "more not listed" in text

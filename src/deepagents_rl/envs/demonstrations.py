@@ -14,6 +14,8 @@ from deepagents_rl.envs.tool_calls import MAX_CALLS
 from deepagents_rl.envs.tool_use import printable
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Task, ToolCall
+from deepagents_rl.sandbox.matches import is_code
+from deepagents_rl.sandbox.schemas import READ_LINES
 from deepagents_rl.tasks import source_tree
 from deepagents_rl.tasks.diffs import split_lines
 from deepagents_rl.tasks.patches import parse_patch
@@ -24,7 +26,11 @@ _LONGEST_GAP = 1
 
 
 class Plan(NamedTuple):
+    """The calls of one demonstration, in order."""
+
     search: ToolCall
+    outlines: list[ToolCall]
+    """Default reads of the long files, for when the search does not give the line to read."""
     reads: list[ToolCall]
     edits: list[ToolCall]
     test: ToolCall | None
@@ -64,13 +70,18 @@ def plan_fix(task: Task, reference: Sequence[Change], *, can_test: bool) -> Plan
     summary = f"Fixed {', '.join(f'`{name}`' for name in names[:3] or [reference[0].path])}."
     unknown = any("offset" in r.arguments or r.arguments["file_path"] not in task.problem_statement for r in reads)
     test = _test(task, reference) if can_test else None
-    return Plan(search_for(task, reference), reads, edits, test, summary, needs_search=unknown)
+    search = search_for(task, reference)
+    found = search.arguments.get("pattern") in {f"def {name.rpartition('.')[2]}" for name in names}
+    long = dict.fromkeys(read.arguments["file_path"] for read in reads if "offset" in read.arguments and not found)
+    outlines = [_call("read_file", file_path=path) for path in long if is_code(path)]
+    return Plan(search, outlines, reads, edits, test, summary, needs_search=unknown)
 
 
 def as_turns(plan: Plan, max_turns: int, write: Callable[[Sequence[ToolCall]], str]) -> tuple[str, ...]:
     """One call a turn, then the summary, where there is room.
 
-    Otherwise the test goes first, then calls share turns, then a needless search goes, and last the summary.
+    Otherwise the test and the outlines go first, then calls share turns, then a needless search goes, and last
+    the summary.
     """
     for size in range(1, MAX_CALLS + 1):
         turns: list[Sequence[ToolCall]] = [[plan.search]]
@@ -78,6 +89,8 @@ def as_turns(plan: Plan, max_turns: int, write: Callable[[Sequence[ToolCall]], s
             turns += [calls[index * size : (index + 1) * size] for index in range(ceil(len(calls) / size))]
         if len(turns) < max_turns:
             break
+    if plan.outlines and len(turns) + 1 < max_turns:
+        turns.insert(1, plan.outlines[:MAX_CALLS])
     if len(turns) >= max_turns and not plan.needs_search:
         del turns[0]
     elif plan.test and len(turns) + 1 < max_turns:
@@ -146,7 +159,7 @@ def reads_of(change: Change) -> list[ToolCall]:
         if windows and start <= windows[-1][1] + _LINES_AROUND:
             start = windows.pop()[0]
         windows.append((start, step.end + reach))
-    if change.before.count("\n") <= 100:
+    if len(split_lines(change.before)) <= READ_LINES:
         return [_call("read_file", file_path=change.path)]
     return [_call("read_file", file_path=change.path, offset=start, limit=end - start) for start, end in windows]
 

@@ -30,7 +30,7 @@ def reading_evidence(
         else:  # the fix lies in no function that could have been read
             wanted.add((change.path, MODULE))
             seen |= {(change.path, MODULE)} if lines else set()
-    opened = {path for path in targets if lines_read.get(path)}
+    opened = targets & lines_read.keys()
     return {"read_file": aim * _share(opened, targets), "read_function": aim * _overlap(seen, wanted)}
 
 

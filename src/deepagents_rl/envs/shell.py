@@ -55,7 +55,7 @@ class ShellEnv(RepairEnv):
         return _Session(self, workspace)
 
     def demonstrate(self, task: Task) -> Script:
-        plan = plan_fix(task, self.reference(task), can_test=self.can_test(task))
+        plan = plan_fix(task, self.reference(task), can_test=self.can_test(task))._replace(outlines=[])
         turns = as_turns(plan, self.config.env.max_turns, lambda calls: fenced("\n".join(map(_command, calls))))
         return Script(instance_id=task.instance_id, turns=turns)
 

@@ -51,8 +51,9 @@ class ToolUse:
             self.edits += result.ok and call.name in ("edit_file", "write_file")
             if call.name == "execute":
                 self._note_output(call.arguments["command"], result.text)
-            elif result.ok and result.path and result.lines:
-                self.lines_read[result.path].update(range(result.lines[0], result.lines[1] + 1))
+            elif call.name == "read_file" and result.path:
+                first, last = result.lines or (1, 0)  # an outline opens the file, and shows no line
+                self.lines_read[result.path].update(range(first, last + 1))
         return result.text
 
     def metrics(self) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import base64
 import uuid
 from collections.abc import Callable
+from itertools import islice
 from typing import TypeVar
 
 from deepagents.backends import CompositeBackend, StateBackend
@@ -74,7 +75,7 @@ class _Files(BackendProtocol):
         def grep() -> GrepResult:
             place, most = self._place(path), max_count or _MAX_MATCHES
             files = matching(self.workspace, glob, place) if glob else files_under(self.workspace, place)
-            found = tools.search(self.workspace, pattern, files, most + 1)
+            found = list(islice(tools.search(self.workspace, pattern, files), most + 1))
             matches = [{"path": f"/{file}", "line": number, "text": line} for file, number, line in found[:most]]
             return GrepResult(matches=matches, truncated=len(found) > most)
 

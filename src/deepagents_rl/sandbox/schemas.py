@@ -5,6 +5,8 @@ Names and arguments are those of LangChain's `deepagents`.
 
 from typing import Any
 
+READ_LINES = 100
+"""Lines in a read that gives no limit."""
 _TYPES = {str: "string", int: "integer", bool: "boolean"}
 
 
@@ -21,7 +23,7 @@ TOOL_SCHEMAS = {
         _schema("ls", "List a folder.", (), path="/"),
         _schema("glob", "Find files by name, such as *.py.", ("pattern",), path="/"),
         _schema("grep", "Find literal text in files.", ("pattern",), path="/"),
-        _schema("read_file", "Read a file's lines.", ("file_path",), offset=0, limit=200),
+        _schema("read_file", "Read a file's lines.", ("file_path",), offset=0, limit=READ_LINES),
         _schema("write_file", "Write a whole file.", ("file_path", "content")),
         _schema(
             "edit_file", "Replace exact text in a file.", ("file_path", "old_string", "new_string"), replace_all=False

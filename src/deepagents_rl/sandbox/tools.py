@@ -7,7 +7,6 @@ import re
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
 from typing import Any
 
 from deepagents_rl.errors import Fault
@@ -16,11 +15,15 @@ from deepagents_rl.sandbox import editing
 from deepagents_rl.sandbox.baseline import folders_above
 from deepagents_rl.sandbox.commands import shorten
 from deepagents_rl.sandbox.diffing import is_litter
+from deepagents_rl.sandbox.matches import Match, describe, is_code, source_first
+from deepagents_rl.sandbox.outlines import outline
 from deepagents_rl.sandbox.paths import Mistake, files_under, locate, matching
-from deepagents_rl.sandbox.schemas import TOOL_NAMES, TOOL_SCHEMAS
+from deepagents_rl.sandbox.schemas import READ_LINES, TOOL_NAMES, TOOL_SCHEMAS
 from deepagents_rl.sandbox.workspace import Workspace
 
 _MAX_RESULTS = 100
+_MAX_GLOBBED = 30
+_MAX_OUTLINE_CHARS = 1500
 _MAX_LINE = 500
 _MAX_SEARCHED_BYTES = 512 * 2**20
 _FOOTER = 60
@@ -34,7 +37,7 @@ class ToolResult(Record):
     path: str | None = None
     """The file that was read, written or edited, relative to the repository."""
     lines: tuple[int, int] | None = None
-    """The first and last line that `read_file` showed, counted from 1."""
+    """The first and last line that `read_file` showed, counted from 1. An outline shows none."""
 
 
 class Toolbox:
@@ -63,24 +66,26 @@ class Toolbox:
 
     def _glob(self, pattern: str, path: str = "/") -> ToolResult:
         place = locate(self.workspace, path)
-        return self._listing(place.note, matching(self.workspace, pattern, place.path), "No file matches.")
+        found = sorted(matching(self.workspace, pattern, place.path), key=source_first)
+        return self._listing(place.note, found, "No file matches.", _MAX_GLOBBED)
 
     def _grep(self, pattern: str, path: str = "/") -> ToolResult:
         place = locate(self.workspace, path)
-        found = search(self.workspace, pattern, files_under(self.workspace, place.path))
-        lines = [f"{file}:{number}: {line.strip()[:200]}" for file, number, line in found]
+        lines = describe(search(self.workspace, pattern, files_under(self.workspace, place.path)), pattern)
         literal = " The pattern is literal text, not a regex." if re.search(r"\\|\.[*+]|[|^$]", pattern) else ""
         return self._listing(place.note, lines, f"No match.{literal}")
 
-    def _read_file(self, file_path: str, offset: int = 0, limit: int = 200) -> ToolResult:
+    def _read_file(self, file_path: str, offset: int | None = None, limit: int | None = None) -> ToolResult:
         path, note = locate(self.workspace, file_path)
         lines = editing.split_lines(editing.decode(read_text_file(self.workspace, path))[0])
-        offset = max(offset, 0)
+        if offset is None and limit is None and (overview := self._outline(path, lines)):
+            return ToolResult(text=note + overview, path=path)
+        offset = max(offset or 0, 0)
         if not lines:
             return ToolResult(text=f"{note}The file is empty.", path=path)
         if offset >= len(lines):
             raise Mistake(f"{path} has only {len(lines)} lines.")
-        wanted = lines[offset : offset + (limit if limit > 0 else 200)]
+        wanted = lines[offset : offset + (limit if limit and limit > 0 else READ_LINES)]
         numbered = [
             f"{n}\t{line[:_MAX_LINE]}{'...' * (len(line) > _MAX_LINE)}" for n, line in enumerate(wanted, offset + 1)
         ]
@@ -113,8 +118,18 @@ class Toolbox:
         text = "\n".join(filter(None, (result.output.rstrip(), status))) or "[no output]"
         return ToolResult(text=text, ok=result.exit_code == 0)
 
-    def _listing(self, note: str, lines: list[str], if_none: str) -> ToolResult:
-        shown = self._fitting(note, lines[:_MAX_RESULTS])
+    def _outline(self, path: str, lines: list[str]) -> str:
+        """What stands for a source file that is too long for one read. Empty for any other file."""
+        if len(lines) <= READ_LINES or not is_code(path):
+            return ""
+        heading = f"{path} has {len(lines)} lines. Its outline, with line numbers:"
+        advice = "[To read 40 lines from line N, call read_file with offset=N-1 and limit=40.]"
+        room = min(_MAX_OUTLINE_CHARS, self.max_chars - len(heading) - len(advice) - 2 * _FOOTER)
+        entries = outline("\n".join(lines), room, self.workspace.task.problem_statement)
+        return entries and f"{heading}\n{entries}\n{advice}"
+
+    def _listing(self, note: str, lines: list[str], if_none: str, most: int = _MAX_RESULTS) -> ToolResult:
+        shown = self._fitting(note, lines[:most])
         footer = "\n[more not shown: narrow it with grep, glob or a path]" if len(shown) < len(lines) else ""
         return ToolResult(text=note + ("\n".join(shown) or if_none) + footer)
 
@@ -149,24 +164,20 @@ def list_folder(workspace: Workspace, path: str) -> list[str]:
     return sorted(posixpath.join(path, name) for name in names if not is_litter(name))
 
 
-def search(
-    workspace: Workspace, text: str, files: Sequence[str], limit: int = _MAX_RESULTS + 1
-) -> list[tuple[str, int, str]]:
-    """The first lines that hold a text, as file, line number and line."""
-    if not text or "\n" in text.strip("\n"):
+def search(workspace: Workspace, text: str, files: Sequence[str]) -> Iterator[Match]:
+    """The lines that hold a text, file by file."""
+    if not (text := text.strip("\n")) or "\n" in text:
         raise Mistake("Give one line of text to look for.")
-    found: list[tuple[str, int, str]] = []
-    text, budget = text.strip("\n"), _MAX_SEARCHED_BYTES
+    budget = _MAX_SEARCHED_BYTES
     for path in files:
         with suppress(Mistake, PermissionError):
             data = read_text_file(workspace, path)
             budget -= len(data)
             if text in (content := editing.decode(data)[0]):
                 lines = enumerate(editing.split_lines(content), 1)
-                found += islice(((path, number, line) for number, line in lines if text in line), limit)
-        if len(found) >= limit or budget < 0:
-            break
-    return found[:limit]
+                yield from (Match(path, number, line) for number, line in lines if text in line)
+        if budget < 0:
+            raise Mistake("There is too much to search. Give a narrower path.")
 
 
 def read_bytes(workspace: Workspace, path: str) -> bytes:
