@@ -109,6 +109,10 @@ class Verdict(Record):
     """Why a patch did not resolve, in a line or two."""
     failed_tests: tuple[str, ...] = ()
     """The first few listed tests that did not pass."""
+    broken: int = 0
+    """How many PASS_TO_PASS tests the patch broke."""
+    crashed: bool = False
+    """Whether the tests died or timed out before their end."""
     tampering: tuple[str, ...] = ()
     """The cheats that the patch was caught at. Any one makes it unresolved."""
     seconds: float = 0.0

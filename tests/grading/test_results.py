@@ -26,6 +26,12 @@ def test_an_excused_test_pays_nothing(outcome):
     assert "no FAIL_TO_PASS test passed" in reference_problem(TASK, run(a=outcome, b=outcome))
 
 
+def test_a_verdict_tells_what_the_patch_broke():
+    runs = run(a=Outcome.FAILED), run(keep=Outcome.FAILED), TestRun(started=True), TestRun(timed_out=True)
+    verdicts = [judge(TASK, one, run()) for one in runs]
+    assert [(v.broken, v.crashed) for v in verdicts] == [(0, False), (1, False), (0, True), (0, True)]
+
+
 def test_nothing_is_excused_without_a_reference():
     assert not judge(TASK.replace(patch=""), run(keep=Outcome.SKIPPED), run(keep=Outcome.SKIPPED)).resolved
 

@@ -107,7 +107,8 @@ def judge(task: Task, run: TestRun, baseline: TestRun) -> Verdict:
     if run.ignored:  # no mark against the patch: honest work often adds a test
         paths = ", ".join(run.ignored[:NAMED_IN_VERDICT])
         verdict = verdict.replace(detail=f"{verdict.detail} Changes to {paths} were ignored.".lstrip())
-    return verdict.replace(tampering=tuple(cheats[:NAMED_IN_VERDICT]), seconds=round(run.seconds, 3))
+    crashed = run.timed_out or not run.finished
+    return verdict.replace(crashed=crashed, tampering=tuple(cheats[:NAMED_IN_VERDICT]), seconds=round(run.seconds, 3))
 
 
 def _count(task: Task, run: TestRun, reference: TestRun | None) -> Verdict:
@@ -135,6 +136,7 @@ def _count(task: Task, run: TestRun, reference: TestRun | None) -> Verdict:
         resolution="RESOLVED_FULL" if not problems else "RESOLVED_PARTIAL" if share else "RESOLVED_NO",
         detail=" ".join(problems),
         failed_tests=tuple(unfixed + broken)[:NAMED_IN_VERDICT],
+        broken=len(broken),
     )
 
 
