@@ -229,6 +229,9 @@ class Comparison(Difference):
     n: int
     resolved_a: float
     resolved_b: float
-    reward: RewardComparison
+    reward: RewardComparison | None
+    """None if the two sides' rewards follow different rules."""
     faults_a: int = 0
     faults_b: int = 0
+    notes: tuple[str, ...] = ()
+    """Sentences to show wherever the result is: what else differs, and which tasks it leaves out."""

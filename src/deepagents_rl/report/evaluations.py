@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Split
-from deepagents_rl.report.reading import read_episodes
+from deepagents_rl.report.reading import read_episodes, read_events
 from deepagents_rl.report.rows import EpisodeRow
+from deepagents_rl.report.stored_conditions import StoredConditions
+from deepagents_rl.tracking.conditions import Conditions, coverage
 from deepagents_rl.tracking.layout import RunLayout
 
 
@@ -20,6 +22,12 @@ class Evaluation:
     split: Split | None
     step: int | None
     rows: tuple[EpisodeRow, ...]
+    conditions: Conditions = field(default_factory=Conditions)
+
+    @property
+    def coverage(self) -> str:
+        """Such as `on 243 of 300 tasks (57 cannot be graded here)`; empty if every task has its score."""
+        return coverage(self.conditions, self.rows)
 
     @property
     def env(self) -> str:
@@ -38,13 +46,20 @@ class Evaluation:
         return f"{self.split or 'held-out'} tasks" + ("" if self.step is None else f" at step {self.step}")
 
 
-def find_evaluations(rows: Iterable[EpisodeRow]) -> list[Evaluation]:
+def find_evaluations(rows: Iterable[EpisodeRow], stored: StoredConditions | None = None) -> list[Evaluation]:
     """Oldest first; within a step, `test` comes last."""
     found: dict[tuple[Split | None, int | None], list[EpisodeRow]] = defaultdict(list)
     for row in rows:
         if row.split != "train":
             found[row.split, row.step].append(row)
-    evaluations = [Evaluation(split, step, tuple(rows)) for (split, step), rows in found.items()]
+    evaluations = []
+    for (split, step), held_out in found.items():
+        conditions = stored.of(split, step) if stored else Conditions()
+        if conditions.run_id and conditions.tasks:  # a step is evaluated again if a resume makes it the last
+            del held_out[: -len(conditions.tasks)]
+        if env := held_out[-1].env:  # known even of a lone file of episodes
+            conditions = conditions.replace(rules=conditions.rules | {"env.name": env})
+        evaluations.append(Evaluation(split, step, tuple(held_out), conditions))
     return sorted(evaluations, key=lambda evaluation: (evaluation.step or 0, evaluation.split == "test"))
 
 
@@ -98,7 +113,7 @@ class Source:
 
     def evaluations(self, split: str | None = None) -> list[Evaluation]:
         """Those at the named step, or else the last. Episodes that name no split pass for any."""
-        every = find_evaluations(self.rows())
+        every = find_evaluations(self.rows(), self._stored_conditions())
         if not every:
             raise InputError(
                 f"{self.file}: holds no held-out episodes. Give a run that has evaluated, or `darl eval`'s."
@@ -109,3 +124,9 @@ class Source:
         wanted = f"{split or 'held-out'} tasks" + ("" if self.step is None else f" at step {self.step}")
         held = ", ".join(evaluation.label for evaluation in every)
         raise InputError(f"{self.file}: has no evaluation of {wanted}. It has: {held}.")
+
+    def _stored_conditions(self) -> StoredConditions | None:
+        layout = RunLayout(self.folder)
+        if self.file != layout.episodes:
+            return None
+        return StoredConditions(layout, read_events(layout.events, skipped=[]) if layout.events.exists() else ())

@@ -13,6 +13,7 @@ from deepagents_rl.records import Episode
 from deepagents_rl.report.evaluations import Evaluation, find_evaluations
 from deepagents_rl.report.reading import read_episodes, read_events
 from deepagents_rl.report.rows import EpisodeRow
+from deepagents_rl.report.stored_conditions import StoredConditions
 from deepagents_rl.textfiles import read_text
 from deepagents_rl.tracking.events import Event, Finished, Started, StepDone
 from deepagents_rl.tracking.layout import FORMAT_VERSION, RunLayout
@@ -52,6 +53,7 @@ class Run:
     rows: tuple[EpisodeRow, ...]
     skipped: tuple[str, ...] = ()
     """Why each unreadable record was left out."""
+    conditions: StoredConditions | None = None
 
     def of_kind(self, kind: type[E]) -> list[E]:
         return [event for event in self.events if isinstance(event, kind)]
@@ -67,7 +69,7 @@ class Run:
 
     @cached_property
     def evaluations(self) -> list[Evaluation]:
-        return find_evaluations(self.rows)
+        return find_evaluations(self.rows, self.conditions)
 
     @property
     def ending(self) -> Finished | None:
@@ -97,7 +99,8 @@ def load_run(folder: Path, on_episode: Callable[[Episode], None] = lambda episod
         on_episode(episode)
     if skipped and not events and not rows:
         raise InputError(skipped[0])
-    return Run(facts, events, tuple(rows), tuple(message.removeprefix(f"{folder}/") for message in skipped))
+    reasons = tuple(message.removeprefix(f"{folder}/") for message in skipped)
+    return Run(facts, events, tuple(rows), reasons, StoredConditions(layout, events))
 
 
 def _optional(path: Path, parse: Callable[[str], object]) -> dict[str, Any]:

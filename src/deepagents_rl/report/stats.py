@@ -7,24 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from math import comb
 from statistics import fmean
-from typing import Literal, Protocol
+from typing import Literal
 
 from deepagents_rl.records import Comparison, Difference, RewardComparison
+from deepagents_rl.tracking.conditions import Result
 
 POWER = 0.8
 CHURN = 0.05
 """The share of tasks that `detectable_gain` expects the better model to lose by chance."""
-
-
-class Result(Protocol):
-    """The part of an `Episode` that the statistics read."""
-
-    @property
-    def instance_id(self) -> str: ...
-    @property
-    def reward(self) -> float | None: ...
-    @property
-    def resolved(self) -> bool: ...
 
 
 class Tally:
@@ -43,7 +33,10 @@ class Tally:
 
 
 def compare(a: Iterable[Result], b: Iterable[Result]) -> Comparison | None:
-    """B minus A over the tasks that both scored, with each task's samples averaged. None if there is no such task."""
+    """B minus A over the tasks that both scored, with each task's samples averaged. None if there is no such task.
+
+    This is only the arithmetic. `comparing.compare_evaluations` first checks that the two measure the same thing.
+    """
     from deepagents_rl.report.intervals import mean_difference
 
     first, second = Tally(a), Tally(b)
@@ -117,14 +110,20 @@ def format_p(p_value: float) -> str:
     return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
 
 
-def describe(comparison: Comparison) -> str:
-    """One ASCII line for a log."""
-    c, r = comparison, comparison.reward
+def describe(comparison: Comparison, separator: str = " ") -> str:
+    """The result in sentences, its notes included."""
+    c = comparison
     words = {"better": "better", "worse": "worse", "unclear": "no clear change"}
-    faults = f" Faults left out: {c.faults_a} before, {c.faults_b} after." if c.faults_a or c.faults_b else ""
-    return (
+    sentences = [
         f"Resolved {c.resolved_a:.1%} -> {c.resolved_b:.1%} of {c.n} task{'s' * (c.n != 1)}: {words[direction(c)]} "
         f"({c.difference * 100:+.1f} points, 95% interval {c.ci_low * 100:+.1f} to {c.ci_high * 100:+.1f}, "
-        f"{format_p(c.p_value)}). Reward {r.reward_a:.3f} -> {r.reward_b:.3f}: {words[direction(r)]} "
-        f"({r.difference:+.3f}, 95% interval {r.ci_low:+.3f} to {r.ci_high:+.3f}, {format_p(r.p_value)}).{faults}"
-    )
+        f"{format_p(c.p_value)})."
+    ]
+    if r := c.reward:
+        sentences.append(
+            f"Reward {r.reward_a:.3f} -> {r.reward_b:.3f}: {words[direction(r)]} "
+            f"({r.difference:+.3f}, 95% interval {r.ci_low:+.3f} to {r.ci_high:+.3f}, {format_p(r.p_value)})."
+        )
+    if c.faults_a or c.faults_b:
+        sentences.append(f"Faults left out: {c.faults_a} before, {c.faults_b} after.")
+    return separator.join([*sentences, *c.notes])

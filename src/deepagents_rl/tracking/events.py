@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Protocol
 from pydantic import Field
 
 from deepagents_rl.records import Comparison, Episode, Record
+from deepagents_rl.tracking.conditions import Conditions
 
 
 class _Event(Record):
@@ -35,7 +36,9 @@ class StepDone(_Event):
     metrics: dict[str, float] = {}
     """`rollout/*` (see `summary.py`), `reward/<part>`, `env/<name>` and, where measured, `train/` followed by
     `grad_norm`, `learning_rate`, `entropy`, `flat_groups` and `gradient_share` (both shares), `logprob_gap`,
-    `importance_ratio`, `skipped_steps`, `episodes_per_hour` and `peak_memory_gb`."""
+    `importance_ratio`, `skipped_steps`, `episodes_per_hour` and `peak_memory_gb`. `train/stage` counts from 0.
+    `train/rule_changes` rises when a resume changes the rules or the training tasks: only steps that agree in both
+    have rewards that mean the same."""
     seconds: dict[str, float] = {}
     """`total`, and its parts `prefill`, `decode`, `tools`, `grading` (time spent waiting) and `backward`."""
 
@@ -52,7 +55,12 @@ class Evaluated(_Event):
     mean_pass_frac: float | None
     mean_n_tool_calls: float | None
     metrics: dict[str, float] = {}
+    conditions: Conditions | None = None
+    coverage: str = ""
+    """Such as `on 16 of 300 tasks (…)`, if the score covers fewer tasks than the set has."""
     versus_baseline: Comparison | None = None
+    not_compared: str | None = None
+    """Why a step after 0 has no `versus_baseline`."""
     revision: str | None = None
     """The Hub revision that this checkpoint is about to get."""
     seconds: float = 0.0

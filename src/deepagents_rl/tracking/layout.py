@@ -20,6 +20,19 @@ class RunLayout:
     def config(self) -> Path:
         return self.root / "config.toml"
 
+    def earlier_config(self, number: int, step: int) -> Path:
+        """The settings that a resume after `step` replaced. They are numbered from 1."""
+        return self.root / f"config-{number:03}-until-step-{step}.toml"
+
+    def earlier_configs(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.root.glob("config-*-until-step-*.toml"))
+
+    @property
+    def eval_manifest(self) -> Path:
+        """Only in a `darl eval` folder: what is evaluated, and its `conditions`."""
+        return self.root / "eval.json"
+
     @property
     def resolved_model(self) -> Path:
         """`{"id", "revision", "quantize", "dtype", "device", "reason", "rejected": {id: why}}`."""

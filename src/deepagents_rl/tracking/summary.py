@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Literal
 
 from deepagents_rl.records import Episode
+from deepagents_rl.tracking.conditions import Conditions, coverage
 from deepagents_rl.tracking.events import Evaluated
 
 
@@ -33,7 +34,9 @@ def rollout_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     return {name: value for name, value in figures.items() if value is not None}
 
 
-def evaluation(step: int, split: Literal["eval", "test"], episodes: Sequence[Episode]) -> Evaluated:
+def evaluation(
+    step: int, split: Literal["eval", "test"], episodes: Sequence[Episode], conditions: Conditions | None = None
+) -> Evaluated:
     figures = rollout_metrics(episodes)
     return Evaluated(
         step=step,
@@ -44,10 +47,13 @@ def evaluation(step: int, split: Literal["eval", "test"], episodes: Sequence[Epi
         mean_reward_total=figures.get("rollout/reward_total"),
         mean_pass_frac=figures.get("rollout/pass_frac"),
         mean_n_tool_calls=figures.get("rollout/n_tool_calls"),
+        conditions=conditions,
+        coverage=coverage(conditions or Conditions(), episodes),
     )
 
 
 def one_line(event: Evaluated) -> str:
     reward = "-" if event.mean_reward_total is None else f"{event.mean_reward_total:.3f}"
     scored = event.episodes - event.n_faults
-    return f"resolved {event.n_resolved}/{scored}, mean reward {reward}, {event.n_faults} faults"
+    line = f"resolved {event.n_resolved}/{scored}, mean reward {reward}, {event.n_faults} faults"
+    return f"{line}, {event.coverage}" if event.coverage else line

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from deepagents_rl.cli.options import AsJson
+from deepagents_rl.errors import DarlError, InputError
 
 if TYPE_CHECKING:
     from deepagents_rl.report.evaluations import Evaluation
@@ -23,33 +24,46 @@ def compare(
     split: Annotated[
         Literal["eval", "test"] | None, typer.Option(help="Default: the split on which the two share most tasks.")
     ] = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="RULE", help="A rule that differs on purpose, such as env.max_turns. The result says so."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare two evaluations task by task: B minus A, with a 95% interval and an exact test."""
-    from deepagents_rl.errors import DarlError, InputError
     from deepagents_rl.report import stats
+    from deepagents_rl.report.comparing import compare_evaluations
     from deepagents_rl.report.evaluations import Source, best_pair
 
     first, second = best_pair(Source.parse(a).evaluations(split), Source.parse(b).evaluations(split))
-    comparison = stats.compare(first.rows, second.rows)
+    comparison = compare_evaluations(first, second, vary or ())
     if comparison is None:
-        if first.tasks & second.tasks:
-            raise DarlError(
-                f"Every task that {a} and {b} share was a fault on one side. Mend that, and evaluate again."
-            )
-        raise InputError(f"{a} and {b} have no task in common. Evaluate both on the same tasks.")
+        raise _refusal(f"{a} and {b}", first, second, vary or [])
 
     notes = [_describe("A", a, first), _describe("B", b, second)]
-    if unpaired := len(first.tasks | second.tasks) - comparison.n:
+    if unpaired := len(first.tasks | second.tasks) - len(first.scored & second.scored):
         notes.append(f"Tasks left out because one side has no score for them: {unpaired}.")
-    if first.env and second.env and first.env != second.env:
-        notes.append(f"A was played in {first.env} and B in {second.env}, so their scores mean different things.")
     if stats.direction(comparison) == "unclear":
         notes.append(stats.resolution_limit(comparison.n))
     print("\n".join(notes), file=sys.stderr)
-    print(comparison.to_json() if as_json else stats.describe(comparison).replace(". ", ".\n"))
+    print(comparison.to_json() if as_json else stats.describe(comparison, "\n"))
+
+
+def _refusal(names: str, first: "Evaluation", second: "Evaluation", vary: list[str]) -> DarlError:
+    from deepagents_rl.report.comparing import Effect, blocking_rules, changed_tasks, why_not_comparable
+
+    message = f"{names} cannot be compared, as {why_not_comparable(first, second, vary)}."
+    if changes := blocking_rules(first.conditions, second.conditions, vary):
+        message += " Evaluate both under one config with `darl eval`."
+        if all(change.effect is not Effect.MEANING for change in changes):
+            message += f" To measure that very difference, add {' '.join(f'--vary {c.rule}' for c in changes)}."
+        return InputError(message)
+    if (first.tasks & second.tasks).difference(changed_tasks(first.conditions, second.conditions)):
+        return DarlError(f"{message} Mend that, and evaluate again.")
+    return InputError(f"{message} Evaluate both on the same tasks.")
 
 
 def _describe(side: str, name: str, evaluation: "Evaluation") -> str:
+    model = f", played by {evaluation.conditions.model}" if evaluation.conditions.model else ""
     counts = f"{len(evaluation.rows)} episodes, {len(evaluation.scored)} tasks scored"
-    return f"{side}: {name}, {evaluation.label} ({counts})"
+    return f"{side}: {name}, {evaluation.label} ({counts}){model}"
