@@ -12,7 +12,8 @@ import pytest
 
 from deepagents_rl.errors import Fault, InputError
 from deepagents_rl.records import Task
-from deepagents_rl.tasks import environments, python_env
+from deepagents_rl.tasks import python_env
+from deepagents_rl.tasks.runtimes import environments
 from tests.standins.package_index import wheel
 from tests.tasks.factory import make_task, write_files
 

@@ -17,7 +17,7 @@ from deepagents_rl.sandbox.commands import Commands
 from deepagents_rl.sandbox.pool import Slot, lease
 from deepagents_rl.sandbox.probe import probe
 from deepagents_rl.sandbox.workspace import Workspace
-from deepagents_rl.tasks import source_tree
+from deepagents_rl.tasks import runtime_of, source_tree
 from deepagents_rl.tasks.patches import PatchError
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,9 @@ class Sandbox:
     def workspace(self, task: Task) -> Iterator[Workspace]:
         """A private copy of the task's repository, with its bug planted."""
         commands = self._chosen()[0]
+        generated = runtime.generated if (runtime := runtime_of(task)) else ""
         try:
-            baseline = make_baseline(source_tree(task), task.setup_patch, self._protected_in(task))
+            baseline = make_baseline(source_tree(task), task.setup_patch + generated, self._protected_in(task))
         except PatchError as error:
             raise InputError(f"Task {task.instance_id}: setup_patch does not apply to its source ({error}).") from error
         with ExitStack() as stack:
