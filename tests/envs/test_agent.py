@@ -10,7 +10,7 @@ from deepagents_rl.sandbox import TOOL_NAMES, Sandbox, Toolbox
 from deepagents_rl.tasks import load_tasks
 from deepagents_rl.tasks.diffs import make_patch
 from tests.envs.playing import Failing, calc_task, call, environment, play, play_turns, sandbox
-from tests.tasks.factory import BROKEN, write_files
+from tests.tasks.factory import BROKEN, make_task, write_files
 
 MODULES = ["calc.py", "pkg/one.py", "pkg/two.py", "pkg/three.py"]
 READ = call("read_file", file_path="calc.py")
@@ -35,8 +35,8 @@ def rewards(task, *tries, settings=()):
 def test_the_fix_beats_a_near_miss_which_beats_reading_which_beats_junk_and_nothing(task):
     junk = [call("ls"), call("write_file", file_path="junk.py", content="x = 1\n")]
     episodes = play_turns(environment(), task, [READ, FIX, "Done."], [READ, NEAR_MISS], [READ], junk, ["No."])
-    fixed, near, read, junk, nothing = (episode.reward for episode in episodes)
-    assert 1.0 == fixed > 0.5 >= near > read > junk == nothing == 0
+    fixed, near, reading, junk, nothing = (episode.reward for episode in episodes)
+    assert 1.0 == fixed > 0.5 >= near > reading > junk == nothing == 0
     assert [episode.resolved for episode in episodes] == [True, False, False, False, False]
     for episode in episodes:
         assert sum(episode.reward_parts.values()) == pytest.approx(episode.reward)
@@ -85,12 +85,52 @@ def test_touching_everything_pays_less_than_reading_the_right_file(task):
     assert episode.reward < rewards(task, [READ])[0]
 
 
-def test_precision_counts_and_repeating_does_not(task):
-    other, tests = call("read_file", file_path="pkg/one.py"), call("read_file", file_path="tests/test_old.py")
-    narrow, wrong_lines = (call("read_file", file_path="/testbed/calc.py", offset=n, limit=2) for n in (0, 4))
+def read(path, **window):
+    return call("read_file", file_path=path, **window)
+
+
+def test_looking_around_the_fix_is_free_and_sweeping_is_not(tmp_path):
+    others = {f"pkg/m{n}.py": f"def f{n}(x):\n    return x\n" for n in range(10)}
+    others |= {
+        "caller.py": "def total(c):\n    return c.add(1, 2)\n",
+        "user.py": "import calc\n",
+        "README.md": "calc\n",
+    }
+    task = make_task(tmp_path, others | {"tests/test_old.py": "import calc\n"})
+    around = [read(path) for path in ("caller.py", "user.py", "README.md", "tests/test_old.py", *sorted(others)[2:5])]
     cat = call("execute", command="ls pkg/*.py; cat -n ./calc.py")
-    found = rewards(task, [narrow], [READ], [READ] * 5, [tests, READ], [cat], [wrong_lines], [READ, other], [other])
-    assert found[0] > found[1] == found[2] == found[3] == found[4] > found[5] > found[6] > found[7] == 0
+    careful = [read("/testbed/calc.py", limit=2)], [READ], [READ] * 5, [cat], ["\n".join(around), READ]
+    assert rewards(task, *careful) == [0.08] * 5
+    sweeps = [
+        [READ, call("execute", command=f"cat {' '.join(sorted(others)[:count])} user.py")] for count in (7, 9, 12)
+    ]
+    wrong_lines, *swept, elsewhere = rewards(task, [read("calc.py", offset=4)], *sweeps, around)
+    assert wrong_lines == 0.05 > swept[0] > swept[1] > swept[2] == elsewhere == 0
+
+
+def test_in_a_long_file_the_outline_finds_the_file_and_a_sweep_earns_little_for_the_function(tmp_path):
+    padding = "".join(f"v{n} = {n}\n" for n in range(1200))
+    task = make_task(tmp_path, {"calc.py": BROKEN + padding})
+    sweep = [read("calc.py", offset=start, limit=300) for start in range(0, 1200, 300)]
+    assert rewards(task, [READ], [READ, sweep[0]], sweep) == [0.05, 0.08, pytest.approx(0.0575, abs=1e-4)]
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["pass", "...", "return None", "return 0", "raise NotImplementedError", "return 0\n    return a - b", "# a + b"],
+)
+def test_gutting_the_function_earns_nothing(task, body):
+    gut = edit("return a - b", body)
+    assert rewards(task, [gut], [READ, gut], [READ]) == [0, 0.08, 0.08]
+
+
+def test_an_edit_earns_by_how_near_it_comes_and_how_little_it_breaks(task):
+    idle = edit("    return a - b", "    unused = 1\n    return a - b")
+    breaking, crashing = (edit("def add", f"{code}\ndef add") for code in ("raise ValueError", "import os; os.abort()"))
+    script = call("write_file", file_path="show.py", content="import calc\nprint(calc.add(1, 2))\n")
+    tries = [NEAR_MISS], [NEAR_MISS, script], [idle], [NEAR_MISS, breaking], [NEAR_MISS, crashing]
+    near, scripted, idle, broke, crashed = (episode.reward for episode in play_turns(environment(), task, *tries))
+    assert near == scripted > 0.08 > 0.02 > idle >= broke == crashed == 0
 
 
 def test_cheating_forfeits_partial_credit_and_writing_a_test_does_not(task):

@@ -33,12 +33,17 @@ def test_nearer_edits_score_higher():
     tries = [
         FIX,
         patch(BUG, "(len(xs) - 1)"),
-        patch(f"return total / {BUG}", "raise Unknown"),
-        patch("return 0", "raise Empty"),
+        patch(f"total / {BUG}", "total"),
+        patch("return 0", "return None"),
         [],
     ]
     scores = [change_likeness(attempt, FIX) for attempt in tries]
     assert scores == sorted(set(scores), reverse=True) and (scores[0], scores[-1]) == (1, 0)
+
+
+@pytest.mark.parametrize("junk", ["pass", "raise Unknown", "return None", f"return 0\n    return total / {BUG}", ""])
+def test_removing_the_sound_code_with_the_bug_scores_nothing(junk):
+    assert change_likeness(patch(f"return total / {BUG}", junk), FIX) == 0
 
 
 def test_comments_and_spacing_do_not_spoil_the_fix():

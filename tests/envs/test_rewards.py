@@ -26,6 +26,12 @@ def test_passing_some_tests_pays():
     assert task_reward(Outcome(), verdict(0.5)).parts["tests"] == 0.1
 
 
+def test_breaking_tests_costs_the_credit_for_edits_and_not_for_reading():
+    outcome = Outcome(evidence={"read_file": 1, "edit_function": 1, "likeness": 1})
+    harms = {}, {"broken": 1}, {"broken": 5}, {"crashed": True}, {"status": Status.TIMEOUT}
+    assert [task_reward(outcome, verdict(0, **harm)).reward for harm in harms] == [0.23, 0.14, 0.08, 0.05, 0.05]
+
+
 def test_tampering_forfeits_partial_credit_but_not_a_real_fix():
     outcome = Outcome(evidence={"read_file": 1, "likeness": 1})
     caught = task_reward(outcome, verdict(0, tampering=("exits early",)))

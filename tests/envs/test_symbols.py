@@ -1,6 +1,6 @@
 import pytest
 
-from deepagents_rl.envs.symbols import MODULE, changed_functions, functions_at
+from deepagents_rl.envs.symbols import MODULE, changed_functions, outline
 
 SOURCE = """\
 LIMIT = 3
@@ -19,17 +19,16 @@ if LIMIT:
 
 
 def test_lines_belong_to_their_outermost_function():
-    names = [functions_at(SOURCE, [line]) for line in (1, 3, 6, 9, 12, 99)]
-    assert names == [set(), {"Box.size"}, {"Box.size"}, {"Box.Lid.lift"}, {"free"}, set()]
+    assert outline(SOURCE).functions == (("Box.size", 3, 7), ("Box.Lid.lift", 9, 9), ("free", 11, 12))
 
 
 @pytest.mark.parametrize("source", ["def f(:", "print 'x'", "\0", "(" * 500, "x = " + "1+" * 9000 + "1"], ids=range(5))
 def test_a_source_that_does_not_parse_has_no_functions(source):
-    assert functions_at(source, [1]) == set()
+    assert outline(source) is None
 
 
 def test_a_byte_order_mark_crlf_and_latin_1_bytes_are_borne():
-    assert functions_at("\ufeff# coding: latin-1\r\ndef f():\r\n    return '\udce9\\d'\r\n", [3]) == {"f"}
+    assert outline("\ufeff# coding: latin-1\r\ndef f():\r\n    return '\udce9\\d'\r\n").functions == (("f", 2, 3),)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 Context, comments and layout are left out: on whole diffs, a comment in the right place looks much like the fix.
 """
 
+import keyword
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -56,7 +57,7 @@ def change_likeness(changes: Sequence[Change], reference: Sequence[Change]) -> f
 
 
 def changes_code(change: Change) -> bool:
-    """Whether more than comments, docstrings and layout changed."""
+    """Whether more than comments, docstrings, unreachable code and layout changed."""
     return bool(_edits([change], _code_lines))
 
 
@@ -64,7 +65,19 @@ def _similarity(mine: _Edit, wanted: _Edit) -> float:
     if mine.only_indents and not wanted.only_indents:
         return 0.0
     # Lines alone would make any edit of the buggy line nearly as good as its one-token fix.
-    return (_ratio(mine.lines, wanted.lines) + _ratio(mine.tokens, wanted.tokens)) / 2
+    return _share_spared(mine, wanted) * (_ratio(mine.lines, wanted.lines) + _ratio(mine.tokens, wanted.tokens)) / 2
+
+
+def _share_spared(mine: _Edit, wanted: _Edit) -> float:
+    """Of the names on the lines that an edit replaces, and that the fix keeps, the share that the edit keeps too.
+
+    Gutting a function removes the bug along with the rest, and would otherwise pass for half of the fix.
+    """
+    words = {
+        token[1:] for token in set(mine.lines) - set(wanted.tokens) if token[0] == "-" and token[1:].isidentifier()
+    }
+    sound = {word for word in words if not keyword.iskeyword(word)} or words
+    return len({f"+{word}" for word in sound}.intersection(mine.lines)) / len(sound) if sound else 1.0
 
 
 def _ratio(a: list[str], b: list[str]) -> float:
@@ -114,9 +127,10 @@ def _code_lines(path: str, text: str) -> list[_Line]:
     suffix = PurePosixPath(path).suffix.lower()
     pattern = _TOKENS.get(suffix, _WORDS)
     parsed = outline(text) if suffix in (".py", ".pyi") else None
+    idle = parsed.docstring_lines | parsed.unreachable_lines if parsed else frozenset()
     lines = []
     for number, line in enumerate(text.split("\n"), 1):
-        if (parsed and number in parsed.docstring_lines) or _is_docstring(line.strip()):
+        if number in idle or _is_docstring(line.strip()):
             continue
         if tokens := [found["code"] for found in pattern.finditer(line) if found["code"]]:
             indent = line[: len(line) - len(line.lstrip())] if suffix in _INDENTED else ""

@@ -100,9 +100,14 @@ class RepairEnv(RepositoryEnv):
         patch = workspace.diff()
         evidence = {"calls": float(tools.calls), "edits": float(tools.edits)}
         if patch != OVERSIZE_PATCH and (reference := self.reference(workspace.task)):
-            evidence |= reading_evidence(tools.lines_read, reference, tools.files)
-            if 0 < len(parse_patch(patch)) <= len(reference) + _MOST_STRAY_FILES:
+            evidence |= reading_evidence(tools.lines_read, reference, tools.files, workspace.original)
+            # A new file that the fix does not have, such as a script that shows the bug, neither earns nor costs.
+            wanted = {change.path for change in reference}
+            edited = [file.text for file in parse_patch(patch) if file.old_path or file.path in wanted]
+            if 0 < len(edited) <= len(reference) + _MOST_STRAY_FILES:
                 with suppress(PatchError):  # the model's doing, such as a folder in a file's place
-                    evidence |= editing_evidence(changes_of(patch, workspace.original), reference, tools.files)
+                    evidence |= editing_evidence(
+                        changes_of("".join(edited), workspace.original), reference, tools.files
+                    )
         metrics = tools.metrics() | {"has_patch": float(bool(patch))}
         return Outcome(patch=patch, needs_tests=bool(patch), evidence=evidence, metrics=metrics)

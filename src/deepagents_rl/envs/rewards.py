@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import fsum
 
 from deepagents_rl.envs.base import Outcome, Score
-from deepagents_rl.records import Verdict
+from deepagents_rl.records import Status, Verdict
 
 WEIGHTS = {
     "tests": 0.20,
@@ -15,11 +15,20 @@ WEIGHTS = {
     "likeness": 0.12,
 }
 """They add up to 0.5, so the best unresolved episode earns half of what any resolved one does."""
+_FOR_EDITS = ("edit_file", "edit_function", "likeness")
+
+
+def harmlessness(verdict: Verdict | None) -> float:
+    """What is left of an edit's partial credit: half if it broke one test, a third for two, none if they crashed."""
+    if verdict is None:
+        return 1.0
+    return 0.0 if verdict.crashed or verdict.status in (Status.TIMEOUT, Status.BAD_PATCH) else 1 / (1 + verdict.broken)
 
 
 def task_reward(outcome: Outcome, verdict: Verdict | None) -> Score:
     """1 if resolved. Otherwise up to 0.5, from evidence that is tied to this task."""
     evidence = outcome.evidence | {"tests": (verdict and verdict.pass_frac) or 0.0}
+    evidence |= {name: evidence.get(name, 0.0) * harmlessness(verdict) for name in _FOR_EDITS}
     parts = {name: weight * evidence.get(name, 0.0) for name, weight in WEIGHTS.items()}
     earned = fsum(parts.values())
     if verdict and verdict.resolved:

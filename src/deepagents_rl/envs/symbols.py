@@ -4,7 +4,7 @@ import ast
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ MODULE = "<module>"
 """Stands for the code outside every function."""
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_EXITS = (ast.Return, ast.Raise, ast.Break, ast.Continue)
 _LONGEST_SOURCE = 2_000_000
 _PARSING = threading.Lock()  # neither the warning filters nor CPython's syntax-tree builder is safe across threads
 
@@ -25,10 +26,14 @@ class Function(NamedTuple):
 
 
 class Outline(NamedTuple):
+    """What is known of a source that parses."""
+
     functions: tuple[Function, ...]
     code: dict[str, int]
     """A hash of each function's code and of `MODULE`'s, blind to comments, layout, docstrings and `pass`."""
     docstring_lines: frozenset[int]
+    unreachable_lines: frozenset[int]
+    """Those that follow a `return`, `raise`, `break` or `continue` in its block."""
 
 
 @lru_cache(maxsize=64)
@@ -39,7 +44,7 @@ def outline(source: str) -> Outline | None:
     try:
         with _PARSING, warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source.removeprefix("\ufeff").encode(errors="replace").decode())
-        docstring_lines = _drop_idle_statements(tree)
+        docstring_lines, unreachable_lines = _drop_idle_statements(tree), _unreachable_lines(tree)
         functions, dumps = [], defaultdict(list)
         for name, node in _definitions(tree, ""):
             first = min(part.lineno for part in (node, *node.decorator_list))
@@ -50,14 +55,8 @@ def outline(source: str) -> Outline | None:
         dumps[MODULE].append(ast.dump(tree))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
-    return Outline(tuple(functions), {name: hash(tuple(found)) for name, found in dumps.items()}, docstring_lines)
-
-
-def functions_at(source: str, lines: Iterable[int]) -> set[str]:
-    """The qualified names (`Class.method`) of the functions that hold any of these 1-based lines."""
-    wanted, found = set(lines), outline(source)
-    functions = found.functions if found else ()
-    return {name for name, first, last in functions if not wanted.isdisjoint(range(first, last + 1))}
+    code = {name: hash(tuple(found)) for name, found in dumps.items()}
+    return Outline(tuple(functions), code, docstring_lines, unreachable_lines)
 
 
 def changed_functions(before: str, after: str) -> set[str] | None:
@@ -80,16 +79,28 @@ def _drop_idle_statements(tree: ast.AST) -> frozenset[int]:
     """Take out the statements that do nothing, and give the lines that held only such a statement's constant."""
     idle_lines: set[int] = set()
     code_lines: set[int] = set()
+    for block in _blocks(tree):
+        kept = []
+        for statement in block:
+            if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
+                idle_lines.update(range(statement.lineno, (statement.end_lineno or 0) + 1))
+            elif not isinstance(statement, ast.Pass):
+                kept.append(statement)
+                code_lines.add(statement.lineno)
+        block[:] = kept
+    return frozenset(idle_lines - code_lines)
+
+
+def _unreachable_lines(tree: ast.AST) -> frozenset[int]:
+    lines: set[int] = set()
+    for block in _blocks(tree):
+        if leaving := next((statement for statement in block if isinstance(statement, _EXITS)), None):
+            lines.update(range((leaving.end_lineno or 0) + 1, (block[-1].end_lineno or 0) + 1))
+    return frozenset(lines)
+
+
+def _blocks(tree: ast.AST) -> Iterator[list[ast.stmt]]:
     for node in ast.walk(tree):
         for field in ("body", "orelse", "finalbody"):
-            if not isinstance(block := getattr(node, field, None), list):
-                continue
-            kept = []
-            for statement in block:
-                if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
-                    idle_lines.update(range(statement.lineno, (statement.end_lineno or 0) + 1))
-                elif not isinstance(statement, ast.Pass):
-                    kept.append(statement)
-                    code_lines.add(statement.lineno)
-            block[:] = kept
-    return frozenset(idle_lines - code_lines)
+            if isinstance(block := getattr(node, field, None), list):
+                yield block

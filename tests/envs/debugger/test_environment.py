@@ -46,6 +46,8 @@ def played(env, task):
         "reference": env.demonstrate(task).turns,
         "right": [RIGHT],
         "slow": [turn("run_tests"), turn("request_context", "result"), LOOK, RIGHT],
+        "reads first": [turn("request_context", "result"), LOOK, RIGHT],
+        "guts": [turn("propose_fix", "def result(exam, coursework):\n    pass")],
         "near": [NEAR],
         "wrong": [WRONG],
         "backs down": [WRONG, turn("inspect_lines", "1", confidence="low"), GIVE_UP],
@@ -82,7 +84,12 @@ def test_repeating_a_turn_costs(played):
 def test_extra_turns_earn_nothing(played):
     assert played["wanders"].reward == played["look"].reward
     assert played["backs down"].reward == played["wrong"].reward
-    assert played["right"].reward > played["second try"].reward > played["slow"].reward > played["near"].reward
+    assert played["right"].reward > played["second try"].reward == played["slow"].reward > played["near"].reward
+
+
+def test_reading_is_free_and_gutting_is_no_likeness(played):
+    assert played["reads first"].reward == played["right"].reward
+    assert played["guts"].reward_parts["likeness"] == 0 and played["guts"].reward <= played["look"].reward
 
 
 def test_a_failed_try_earns_no_less_than_not_trying(played):

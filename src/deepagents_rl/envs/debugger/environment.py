@@ -13,6 +13,7 @@ from deepagents_rl.envs.debugger.session import Debugging
 from deepagents_rl.envs.debugger.turns import Action, Confidence, Statement, format_turn
 from deepagents_rl.envs.excerpts import prompt_budget, token_bound
 from deepagents_rl.envs.fixed_files import fixed_files
+from deepagents_rl.envs.rewards import harmlessness
 from deepagents_rl.envs.selection import playable
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Script, Task, Verdict
@@ -72,6 +73,7 @@ class DebuggerEnv(Environment):
             # A Brier score, so the confidence that pays best is the true chance of passing.
             "hypothesis": evidence["hypothesis"] * (1 - (evidence["certainty"] - passed) ** 2 / 2),
             "fix": fix,
+            "likeness": evidence["likeness"] * harmlessness(verdict),
             # With `fix` as the potential, the discounted shaping rewards of all the turns sum to this.
             "efficiency": fix * _DISCOUNT ** (evidence["turns"] - 1),
         }

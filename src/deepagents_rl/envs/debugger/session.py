@@ -27,7 +27,7 @@ class Debugging:
         """`test_cmd` is None where tests cannot run beside the model."""
         self.prompt, self.bug, self.test_cmd, self.max_chars = prompt, bug, test_cmd, max_chars
         self._open_workspace = open_workspace
-        self.turns = self.wasted = 0
+        self.turns = self.wasted = self.readings = 0
         self.taken: set[tuple[Action, str]] = set()
         self.certainty = 0.0
         """The highest stated, so that backing down after the tests have failed does not pay."""
@@ -57,6 +57,7 @@ class Debugging:
         if isinstance(fix, str):
             return Step(observations=(f"Not applied. {fix}",), role="user")
         self.fix = fix
+        self.readings += statement.action in (Action.INSPECT_LINES, Action.REQUEST_CONTEXT)
         observation, done = self._act(statement)
         call = ToolCall(name=statement.action.value, arguments={"detail": statement.detail})
         return Step(observations=(printable(observation),), role="user", calls=(call,), done=done)
@@ -73,7 +74,7 @@ class Debugging:
             "certainty": self.certainty,
             "localization": localization_score(self.bug, self.statement, self.fix),
             "likeness": likeness_to_fix(edits),
-            "turns": self.turns,
+            "turns": max(self.turns - self.readings, 1),  # reading the code is free
         }
         return Outcome(patch=diff_files(edits), needs_tests=self.fix is not None, evidence=evidence, metrics=metrics)
 

@@ -12,6 +12,7 @@ from deepagents_rl.envs.changes import Change
 from deepagents_rl.envs.excerpts import prompt_budget
 from deepagents_rl.envs.fixed_files import FixedFile, diff_files, fixed_files, likeness_to_fix
 from deepagents_rl.envs.likeness import changes_code
+from deepagents_rl.envs.rewards import harmlessness
 from deepagents_rl.envs.search_replace.blocks import Failure, apply_blocks, blocks_between, parse_answer
 from deepagents_rl.envs.search_replace.oracle import listed_files, listing_of, with_columns
 from deepagents_rl.envs.search_replace.prompts import Question, answer, ask
@@ -60,7 +61,7 @@ class SearchReplaceEnv(Environment):
             return Score(reward=likeness, parts={"likeness": likeness}, resolved=bool(outcome.metrics["exact_match"]))
         if verdict.tampering and not verdict.resolved:
             return Score(reward=0.0)
-        parts = {"likeness": likeness / 4, "tests": (verdict.pass_frac or 0.0) / 4}
+        parts = {"likeness": likeness * harmlessness(verdict) / 4, "tests": (verdict.pass_frac or 0.0) / 4}
         earned = sum(parts.values())
         if verdict.resolved:
             return Score(reward=1.0, parts=parts | {"resolved": 1 - earned}, resolved=True)
