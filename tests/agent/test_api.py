@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from deepagents_rl.agent import api_client
+from deepagents_rl import api_client
 from deepagents_rl.agent.api import ApiPolicy
 from deepagents_rl.agent.loop import play
 from deepagents_rl.agent.policy import Job
@@ -10,7 +10,7 @@ from deepagents_rl.config import Config, with_values
 from deepagents_rl.envs import make_env
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.errors import Fault, InputError
-from deepagents_rl.records import Stop
+from deepagents_rl.records import Message, Stop
 from deepagents_rl.sandbox import Sandbox
 from tests.standins.loopback import Reply
 from tests.standins.openai_server import OpenAIServer, calling, raw_call, refusal
@@ -109,6 +109,72 @@ def test_an_outage_is_waited_out_and_then_a_fault(run):
         attempt = run(server)
     assert (attempt.episode.stop, attempt.outcome) == (Stop.FAULT, None)
     assert "failed 6 times" in attempt.episode.error
+
+
+@pytest.mark.parametrize("reason", ["error", "abort"])
+def test_a_reply_that_the_server_broke_off_is_an_outage_and_never_a_zero(run, reason):
+    broken = {"content": "The context length is", "finish_reason": reason}
+    with OpenAIServer([broken, FIX]) as server:
+        attempt = run(server)
+    assert "a + b" in attempt.outcome.patch and len(attempt.episode.turns) == 2
+    with OpenAIServer(lambda _: broken) as server:
+        attempt = run(server)
+    assert (attempt.episode.stop, attempt.outcome) == (Stop.FAULT, None)
+    assert f"finish_reason {reason}" in attempt.episode.error
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        refusal(500, 'error parsing tool call: raw=\'{"path": "context length"]\', err=invalid character'),
+        refusal(500, "The model produced output that does not match the expected peg-native format"),
+        refusal(500, "Failed to parse input at pos 12: <tool_call>{"),
+        Reply({"error": {"message": "Failed to call a function.", "code": "tool_use_failed"}}, 400),
+        Reply({"choices": [{"finish_reason": "error", "native_finish_reason": "MALFORMED_FUNCTION_CALL"}]}),
+    ],
+)
+def test_a_call_that_the_server_cannot_parse_is_the_models_mistake(run, failure):
+    with OpenAIServer([failure, FIX]) as server:
+        attempt = run(server)
+    assert attempt.episode.turns[0].observation.startswith("Error") and "a + b" in attempt.outcome.patch
+    with OpenAIServer(lambda _: failure) as server:
+        attempt = run(server, settings={"env.max_turns": 2})
+    assert (attempt.episode.stop, attempt.outcome.patch, len(server.requests)) == (Stop.MAX_TURNS, "", 2)
+
+
+def test_a_turn_goes_back_as_the_server_gave_it(run):
+    turn = raw_call("read_file", '{"file_path":"calc.py"}') | {"content": "Look.", "reasoning_content": "Hm."}
+    turn["tool_calls"][0] |= {"id": "theirs", "extra_content": {"signature": "abc"}}
+    broken = raw_call("read_file", '{"file_path": ]') | {"reasoning_content": "Hm?"}
+    with OpenAIServer([turn | {"refusal": None, "annotations": []}, broken]) as server:
+        assert run(server).episode.stop is Stop.FINISHED
+    sent, result, as_text, _ = server.requests[-1].json()["messages"][-4:]
+    assert sent == turn | {"role": "assistant"} and result["tool_call_id"] == "theirs"
+    assert as_text["reasoning_content"] == "Hm?" and "tool_calls" not in as_text
+
+
+@pytest.mark.parametrize(
+    ("wanted", "words"), [(True, "reasoning_content is missing"), (False, "'reasoning_content' is unsupported")]
+)
+def test_a_server_may_want_reasoning_in_every_turn_or_in_none(run, wanted, words):
+    def strict(body):
+        if any(bool(m.get("reasoning_content")) != wanted for m in body["messages"] if m["role"] == "assistant"):
+            return refusal(400, words)
+        return "Done." if body["messages"][-1]["role"] == "tool" else FIX | {"reasoning_content": "Hm."}
+
+    with OpenAIServer(strict) as server:
+        attempt = run(server)
+    assert attempt.episode.stop is Stop.FINISHED and "a + b" in attempt.outcome.patch
+
+
+def test_a_query_and_undecodable_bytes_reach_the_server(tmp_path):
+    with OpenAIServer() as server:
+        policy = ApiPolicy(f"{server.base_url}/chat/completions?api-version=1", "stand-in")
+        with policy.converse([Job(make_task(tmp_path))]) as (chat,):
+            chat.begin(Prompt(messages=(Message(role="user", content="é\udce9"),)))
+            assert chat.reply(10).text == "Done."
+    (request,) = server.requests
+    assert (request.query, request.json()["messages"][0]["content"]) == ({"api-version": ["1"]}, "é?")
 
 
 def test_parameters_that_a_model_refuses_are_renamed_or_dropped(run):

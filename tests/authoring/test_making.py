@@ -140,7 +140,7 @@ def test_a_model_rewrites_the_symptom_but_cannot_add_the_fix(make):
         server.answer = "It should be `whole = price * count`, then `return whole + 1`."
         assert rewritten("leaky") == plain
         server.fail("POST", 401)
-        with pytest.raises(DarlError, match=r"HTTP 401.*OPENAI_API_KEY"):
+        with pytest.raises(DarlError, match=r"401.*OPENAI_API_KEY"):
             rewritten("refused")
 
 

@@ -7,19 +7,23 @@ from contextlib import contextmanager, suppress
 from itertools import takewhile
 from typing import Any
 
-from deepagents_rl.agent.api_client import ApiClient, Completion, Function
 from deepagents_rl.agent.budget import estimate_prompt, estimate_tokens
 from deepagents_rl.agent.plain_tools import as_plain_text, with_tools_listed
 from deepagents_rl.agent.policy import Conversation, Job, Reply
+from deepagents_rl.api_client import Answer, ApiClient, Completion, Function, NativeCall, UnparsableCall
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.envs.tool_calls import format_call
 from deepagents_rl.records import Message, ToolCall
 
 _FULL = 2**62
 """The length of a conversation that the server has found too long: past any budget."""
+_UNPARSABLE = "<tool_call>\n(a call that the server could not parse)\n</tool_call>"
+"""Stands for a turn that the server kept back. The environment answers it like any other unreadable call."""
 
 
 class ApiPolicy:
+    """Plays episodes with one model on one server."""
+
     batch_size = 4
     context_length = None
     count = staticmethod(estimate_tokens)
@@ -37,7 +41,15 @@ class ApiPolicy:
             stopped.set()
 
 
+class _ServedTurn(Message):
+    """A turn of the model's, with the answer that the server gave for it."""
+
+    answer: Answer
+
+
 class _Chat:
+    """One episode's `Conversation`."""
+
     def __init__(self, client: ApiClient, job: Job, stopped: threading.Event) -> None:
         self.client, self.job, self.stopped = client, job, stopped
         self.prompt = Prompt(messages=())
@@ -67,14 +79,17 @@ class _Chat:
         return completion
 
     def reply(self, max_tokens: int) -> Reply | None:
-        if (completion := self._complete(max_tokens)) is None:
+        try:
+            completion = self._complete(max_tokens)
+        except UnparsableCall:
+            self.force(_UNPARSABLE)
+            return Reply(_UNPARSABLE, estimate_tokens(_UNPARSABLE))
+        if completion is None:
             self.length = _FULL
             return None
 
         choice, usage = completion.choices[0], completion.usage
-        said, cut_off = choice.message.content or "", choice.finish_reason == "length"
-        if not isinstance(said, str):
-            said = "".join(str(part.get("text", "")) for part in said if part.get("type") == "text")
+        said, cut_off = choice.message.text, choice.cut_off
         calls = [_read(call.function) for call in choice.message.tool_calls or ()]
         written = [call if isinstance(call, str) else format_call(call) for call in calls]
         if cut_off and calls:  # a server may close the JSON of a call that the model never finished
@@ -82,7 +97,8 @@ class _Chat:
         text = "\n".join(filter(None, [said, *written]))
         whole = tuple(call for call in calls if isinstance(call, ToolCall))
         native = len(whole) == len(calls) and not cut_off
-        self.history.append(Message(role="assistant", content=said if native else text, calls=whole if native else ()))
+        content, kept = (said, whole) if native else (text, ())
+        self.history.append(_ServedTurn(role="assistant", content=content, calls=kept, answer=choice.message))
         n_tokens = (usage and usage.completion_tokens) or estimate_tokens(text)
         self.length = ((usage and usage.prompt_tokens) or self.length) + n_tokens
         return Reply(text, n_tokens, cut_off)
@@ -115,25 +131,37 @@ def _on_the_wire(history: Sequence[Message], plain: bool) -> list[dict[str, Any]
     wire: list[dict[str, Any]] = []
     awaited: list[str] = []
     for index, message in enumerate(history):
-        role, content = message.role, message.content
         results = list(takewhile(lambda later: later.role == "tool", history[index + 1 :]))
-        if role == "tool" and awaited:
-            wire.append({"role": role, "content": content, "tool_call_id": awaited.pop(0)})
+        answer = message.answer if isinstance(message, _ServedTurn) else Answer()
+        if message.role == "tool" and awaited:
+            wire.append({"role": "tool", "content": message.content, "tool_call_id": awaited.pop(0)})
         elif not plain and message.calls and len(results) == len(message.calls):
-            awaited = [f"c{index:05}{n:03}" for n in range(len(message.calls))]  # Mistral's templates want nine
-            calls = [
-                {
-                    "id": id_,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
-                }
-                for id_, call in zip(awaited, message.calls, strict=True)
-            ]
-            wire.append({"role": role, "content": content, "tool_calls": calls})
+            calls = _native_calls(message.calls, answer.tool_calls or (), index)
+            awaited = [call["id"] for call in calls]
+            content = answer.content or message.content
+            wire.append(_added_fields(answer) | {"role": message.role, "content": content, "tool_calls": calls})
         else:
             text = as_plain_text(message)
             if wire and wire[-1]["role"] == text.role:  # some templates insist that roles alternate
                 wire[-1]["content"] += f"\n{text.content}"
             else:
-                wire.append({"role": text.role, "content": text.content})
+                wire.append(_added_fields(answer) | {"role": text.role, "content": text.content})
     return wire
+
+
+def _native_calls(calls: Sequence[ToolCall], served: Sequence[NativeCall], turn: int) -> list[dict[str, Any]]:
+    """Calls as the server gave them, with whatever a request needs and the server left out."""
+    has_ids = len({call.id for call in served if call.id and isinstance(call.id, str)}) == len(calls)
+    wire = []
+    for number, call in enumerate(calls):
+        given = served[number] if served else NativeCall(function=Function())
+        text = given.function.arguments if isinstance(given.function.arguments, str) else ""
+        function = {"name": call.name, "arguments": text or json.dumps(call.arguments)}
+        id_ = given.id if has_ids else f"c{turn:05}{number:03}"  # Mistral's templates want nine characters
+        wire.append(_added_fields(given) | {"id": id_, "type": "function", "function": function})
+    return wire
+
+
+def _added_fields(part: Answer | NativeCall) -> dict[str, Any]:
+    """What a server adds and may want back, such as `reasoning_content` or a signature of the model's thoughts."""
+    return {key: value for key, value in (part.model_extra or {}).items() if value not in (None, [])}
