@@ -48,6 +48,8 @@ class LangfuseStandIn(RecordingServer):
         """Observations by id, and scores by id and timestamp. As in Langfuse, a repeated key overwrites."""
         self.suspended = False
         """Whether the month's units are used up."""
+        self.takes_lists = True
+        """An older Langfuse takes one score a request."""
 
     @property
     def env(self):
@@ -104,6 +106,9 @@ class LangfuseStandIn(RecordingServer):
     @route("POST", "/api/public/scores")
     def take_scores(self, request):
         self._admit(request, 1_000_000)
-        for score in json.loads(decoded(request)):
+        body = json.loads(decoded(request))
+        if isinstance(body, list) and not self.takes_lists:
+            raise Refused(400, "Invalid request data")
+        for score in body if isinstance(body, list) else [body]:
             self.scores[score["id"], score.get("timestamp") or time.time()] = score
-        return Reply({"message": "Accepted"}, 202)
+        return Reply({"message": "Accepted"}, 202) if isinstance(body, list) else {"id": body["id"]}

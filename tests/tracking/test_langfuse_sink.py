@@ -6,6 +6,7 @@ from deepagents_rl.records import Turn
 from deepagents_rl.tracking import langfuse_sink
 from deepagents_rl.tracking.summary import evaluation
 from tests.standins.langfuse_server import LangfuseStandIn
+from tests.standins.loopback import Reply
 from tests.tracking.tracked_run import PLANTED, STARTED_AT, episode, next_problems, started, step_done, trackers_for
 
 
@@ -141,6 +142,36 @@ def test_an_outage_is_reported_and_nothing_is_lost_or_doubled(langfuse, tmp_path
         assert "Langfuse is back" in next_problems(trackers)[0]
     assert summary_id in langfuse.traces
     assert (len(langfuse.observations), len(langfuse.scores)) == (7, 7)
+
+
+def test_an_older_server_gets_each_score_once_though_it_fails_halfway(langfuse, tmp_path):
+    langfuse.takes_lists = False
+    langfuse.fail("scores", 503, times=1, skip=3)
+    with trackers_for(langfuse.env, tmp_path) as trackers:
+        summary_id = evaluate(trackers, [episode()])
+    assert len(langfuse.scores) == 7 and "n_resolved" in langfuse.scores_of(summary_id)
+    assert sum("scores" in request.path for request in langfuse.requests) == 7 + 3
+
+
+@pytest.mark.parametrize("takes_lists", [False, True])
+def test_a_refused_score_is_reported(langfuse, tmp_path, takes_lists):
+    langfuse.takes_lists = takes_lists
+    langfuse.fail("scores", Reply({"rejected": 1}, 207) if takes_lists else 400, times=2)
+    with trackers_for(langfuse.env, tmp_path) as trackers:
+        evaluate(trackers, [episode()])
+        assert trackers.problems() == ["Langfuse did not take some data (1 scores were refused)."]
+    assert takes_lists or len(langfuse.scores) == 6
+
+
+def test_the_scores_are_what_langfuses_own_client_sends(langfuse, tmp_path):
+    from langfuse.api import LangfuseAPI
+    from langfuse.api.scores import CreateScoreRequest
+
+    traced(langfuse, tmp_path, [episode()])
+    ours = langfuse.requests[-1]
+    client = LangfuseAPI(base_url=langfuse.url, username=langfuse.public_key, password=langfuse.secret_key)
+    client.scores.create(request=[CreateScoreRequest.model_validate(score) for score in ours.json()])
+    assert (langfuse.requests[-1].path, langfuse.requests[-1].json()) == (ours.path, ours.json())
 
 
 def test_a_refused_upload_does_not_block_later_ones(langfuse, tmp_path):

@@ -1,7 +1,7 @@
 """Events to Langfuse.
 
-This uses the two clients inside Langfuse's SDK, the OTLP exporter and the REST client, and not the `Langfuse` object
-over them. That object cannot start an observation in the past, hides failed uploads, and blocks the exit in an outage.
+This uses the OTLP exporter inside Langfuse's SDK and the scores route, and not the `Langfuse` object over them. That
+object cannot start an observation in the past, hides failed uploads, and blocks the exit in an outage.
 """
 
 import base64
@@ -14,8 +14,6 @@ from typing import Any
 
 import httpx
 import requests
-from langfuse.api import LangfuseAPI
-from langfuse.api.core import ApiError
 from opentelemetry.exporter.otlp.proto.http import Compression
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import ReadableSpan
@@ -35,6 +33,8 @@ _PARCEL_SCORES = 500
 
 
 class LangfuseSink:
+    """Sends a run's episodes and evaluations as traces with scores, in the background."""
+
     def __init__(self, config: Config, secrets: Secrets, run_id: str, report: Callable[[str], None]) -> None:
         host = config.langfuse.host.rstrip("/")
         self._run = RunLabels(run_id, config.run.name, config.model.id or "", host, secrets)
@@ -57,8 +57,7 @@ class LangfuseSink:
         )
         # It logs every retry; the courier reports each outage once.
         logging.getLogger(OTLPSpanExporter.__module__).setLevel(logging.CRITICAL)
-        self._http = httpx.Client(timeout=_REQUEST_S)
-        self._api = LangfuseAPI(base_url=host, username=public_key, password=secret_key, httpx_client=self._http)
+        self._http = httpx.Client(base_url=host, auth=(public_key or "", secret_key or ""), timeout=_REQUEST_S)
         self._courier = Courier("Langfuse", report)
 
     def emit(self, event: Event, episodes: Sequence[Episode] = ()) -> None:
@@ -120,15 +119,24 @@ class LangfuseSink:
         if self._exporter.export(spans) is not SpanExportResult.SUCCESS or (self._status or 0) >= 300:
             raise _failure(self._status)
 
-    def _send_scores(self, scores: Any) -> None:
+    def _send_scores(self, scores: list[dict[str, Any]]) -> None:
+        reply = self._post_scores(scores)
+        refused = reply.json().get("rejected", 0) if reply.status_code == 207 else 0
+        if reply.status_code == 400:  # an older Langfuse takes one score a request
+            while scores:  # the list shrinks, so that a retry goes on from the first score that did not arrive
+                refused += self._post_scores(scores[0]).status_code == 400
+                del scores[0]
+        if refused:
+            raise Rejected(f"{refused} scores were refused")
+
+    def _post_scores(self, body: object) -> httpx.Response:
         try:
-            reply = self._api.scores.create(request=scores, request_options={"max_retries": 0})
+            reply = self._http.post("/api/public/scores", json=body)
         except httpx.HTTPError:
             raise _failure(None) from None
-        except ApiError as error:
-            raise _failure(error.status_code) from None
-        if rejected := getattr(reply, "rejected", 0):
-            raise Rejected(f"{rejected} scores were refused")
+        if not reply.is_success and reply.status_code != 400:
+            raise _failure(reply.status_code)
+        return reply
 
 
 def _failure(status: int | None) -> Exception:

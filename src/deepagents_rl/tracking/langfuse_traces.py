@@ -95,7 +95,7 @@ class Trace:
 
     def score(self, **values: float | None) -> None:
         # A score that is sent again replaces the first only if it has the same id and the same timestamp.
-        shared = {"traceId": self.id, "dataType": "NUMERIC", "timestamp": datetime.now(UTC)}
+        shared = {"traceId": self.id, "dataType": "NUMERIC", "timestamp": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"}
         self.scores += [
             {"id": str(uuid.uuid4()), "name": name, "value": float(value), **shared}
             for name, value in values.items()
