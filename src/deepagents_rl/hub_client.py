@@ -1,4 +1,4 @@
-"""The Hub client's process-wide settings. Without them, a connection that goes silent is waited on for good."""
+"""The Hub client's process-wide settings: no telemetry, and no waiting for good on a connection that goes silent."""
 
 import os
 from functools import cache
@@ -11,9 +11,11 @@ SILENCE_S = 120.0
 """How long one request may go without a byte moving."""
 
 
-def bound_transfers() -> None:
+def configure_hub_client() -> None:
     """Call before the first request."""
     _limit_silence()
+    if "HF_HUB_DISABLE_TELEMETRY" not in os.environ:
+        constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL, transformers and Xet go by it too
     if "HF_HUB_DISABLE_XET" not in os.environ:
         # Xet moves large files with a client of its own, which our time-outs miss.
         constants.HF_HUB_DISABLE_XET = True

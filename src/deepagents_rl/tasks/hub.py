@@ -25,6 +25,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_expo
 
 from deepagents_rl.cache import build_once, cache_dir, digest
 from deepagents_rl.errors import Fault, InputError
+from deepagents_rl.hub_client import configure_hub_client
 from deepagents_rl.secrets import load_secrets
 from deepagents_rl.tasks.formats import read_rows, stream_rows
 from deepagents_rl.tasks.hub_layout import split_files
@@ -49,6 +50,7 @@ def hub_rows(spec: str) -> Rows:
         raise InputError(f"{spec}: a Hub dataset is written hf:owner/name:split.")
     name, config, revision, split = parts.groups()
     api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
+    configure_hub_client()
     token = load_secrets().get("HF_TOKEN")
     info = _dataset_info(api.endpoint, name, revision, token)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}

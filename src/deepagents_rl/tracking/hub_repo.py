@@ -19,7 +19,7 @@ from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled, XetDown
 from huggingface_hub.utils._http import parse_ratelimit_headers
 
 from deepagents_rl.errors import DarlError
-from deepagents_rl.hub_client import bound_transfers
+from deepagents_rl.hub_client import configure_hub_client
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class HubRepo:
     """Every method ends in bounded time, and raises `DarlError` if it could not do its job."""
 
     def __init__(self, repo_id: str, token: str | None, patience_s: float = PATIENCE_S) -> None:
-        bound_transfers()
+        configure_hub_client()
         self.repo_id = repo_id
         self._api = HfApi(token=token, endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
         self._patience_s = patience_s

@@ -14,7 +14,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from transformers import AutoConfig
 
 from deepagents_rl.errors import DarlError, InputError
-from deepagents_rl.hub_client import bound_transfers
+from deepagents_rl.hub_client import configure_hub_client
 from deepagents_rl.tracking.layout import ADAPTER_FILES
 
 DEFAULT_MODELS = (
@@ -41,7 +41,7 @@ class Located:
 
 def locate(name: str, token: str | None) -> Located:
     """Read a model's config, but not its weights. An adapter leads to its base model."""
-    bound_transfers()
+    configure_hub_client()
     try:
         adapter = _adapter_folder(name, token)
         if adapter:
