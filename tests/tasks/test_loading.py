@@ -135,3 +135,14 @@ def test_an_export_needs_nothing_that_it_left_behind(tmp_path):
     assert [(source_tree(task) / "calc.py").read_text() for task in load_tasks(moved / train)] == [BROKEN, BROKEN]
     assert load_tasks(moved / held_out) == [remote]
     assert [export_tasks(spec, moved) for spec in ("sample:eval", "hf:a/b:c")] == ["sample:eval", "hf:a/b:c"]
+
+
+def test_tasks_with_no_issue_text_are_left_out_where_a_model_would_be_shown_it(tmp_path, caplog):
+    issues = {"a": "", "b": None, "c": " \n", "d": "It fails.", "e": "So does this."}
+    rows = [{"instance_id": name, "problem_statement": issue} for name, issue in issues.items()]
+    path = write_tasks(tmp_path / "tasks.jsonl", rows)
+    assert len(load_tasks(path)) == 5
+    assert [task.instance_id for task in load_tasks(path, limit=1, needs_issue=True)] == ["d"]
+    assert "left out 3 task(s) with no issue text in problem_statement: a, b, c" in caplog.text
+    with pytest.raises(InputError, match="no task has any issue text"):
+        load_tasks(write_tasks(path, rows[:3]), needs_issue=True)

@@ -49,6 +49,13 @@ def test_swesmith_plants_its_patch_and_is_not_reversed_twice():
     assert task_from_row(task_to_row(task), "again") == task
 
 
+def test_an_older_swesmith_row_does_not_plant_its_bug_on_the_commit_that_has_it():
+    row = {"repo": "swesmith/a__b.1fd52536", "image_name": "swesmith.x86_64.a__b.1fd52536", "patch": BUG}
+    task = read(**row, base_commit="f" * 40)
+    assert task == read(**row).replace(extra={"bug_commit": "f" * 40})
+    assert task_from_row(task_to_row(task), "again") == task
+
+
 def test_swe_rebench_keeps_its_harness_columns():
     theirs = {"install_config": {"test_cmd": "pytest"}, "requirements": "-e git+https://x.invalid/a#egg=a\nb==1\n"}
     task = read(repo="a/b", base_commit="f" * 40, patch=FIX, docker_image="img", image_name="img", **theirs)

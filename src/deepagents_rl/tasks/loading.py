@@ -3,8 +3,7 @@
 import logging
 import os
 import shlex
-from collections.abc import Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +18,36 @@ from deepagents_rl.textfiles import Rows
 log = logging.getLogger(__name__)
 
 HUB_PREFIX = "hf:"
+RECORDED_FROM = "recorded_from"
+"""The key in `Task.extra` for the id of the task that a recorded conversation was about."""
 
 
-def load_tasks(spec: str | Path, *, limit: int | None = None) -> list[Task]:
-    """The tasks of a spec in order, or the first `limit` of them. Every row that is read must be sound."""
+def load_tasks(spec: str | Path, *, limit: int | None = None, needs_issue: bool = False) -> list[Task]:
+    """The tasks of a spec in order, or the first `limit` of them. Every row that is read must be sound.
+
+    `needs_issue` leaves out the tasks that have no issue text, as many rows of SWE-smith do not.
+    """
+    tasks, blank = [], []
+    for task in _read_tasks(spec):
+        if needs_issue and not task.problem_statement.strip():
+            blank.append(task.instance_id)
+            continue
+        tasks.append(task)
+        if len(tasks) == limit:
+            break
+    names = ", ".join(blank[:5]) + (", ..." if len(blank) > 5 else "")
+    if not tasks:
+        raise InputError(f"{spec}: no task has any issue text ({names}). Put it in the column problem_statement.")
+    if blank:
+        log.warning("%s: left out %d task(s) with no issue text in problem_statement: %s", spec, len(blank), names)
+    return tasks
+
+
+def _read_tasks(spec: str | Path) -> Iterator[Task]:
     path = spec_path(spec)
-    tasks: list[Task] = []
     places: dict[str, str] = {}
     unknown: set[str] = set()
-    for where, row in islice(iter_rows(spec), limit):
+    for where, row in iter_rows(spec):
         if is_pivot_row(row):
             raise InputError(
                 f"{where}: a pivot row, which has no source or tests. Only env.name=pivot reads it; "
@@ -42,12 +62,11 @@ def load_tasks(spec: str | Path, *, limit: int | None = None) -> list[Task]:
                 "Give every task an id of its own."
             )
         places[task.instance_id] = where
-        tasks.append(task)
         for column in sorted(task.extra.keys() - unknown):
             unknown.add(column)
             if (meant := misspelled_field(column)) and not getattr(task, meant):
                 log.warning("%s: the column %r is not used. Did you mean '%s'?", where, column, meant)
-    return tasks
+        yield task
 
 
 def iter_rows(spec: str | Path) -> Rows:
@@ -98,7 +117,7 @@ def split_spec(spec: str) -> tuple[Path, str | None]:
 
 
 def check_disjoint(sets: Mapping[str, Sequence[Task]]) -> None:
-    """Refuse sets of tasks that share one, under the same id or as the same bug under two."""
+    """Refuse sets of tasks that share one, under the same id, as the same bug under two, or as a recording of it."""
     owners: dict[object, tuple[str, str]] = {}
     for name, tasks in sets.items():
         shared: dict[str, list[str]] = {}
@@ -112,7 +131,7 @@ def check_disjoint(sets: Mapping[str, Sequence[Task]]) -> None:
         for owner, ids in shared.items():
             raise InputError(
                 f"{owner} and {name} overlap in {len(ids)} task(s): {', '.join(ids[:5])}. Held-out tasks must "
-                "never be trained on: give each its own file, or its own split with PATH:split."
+                "never be trained on: take these out of one set, or give each set a split of its own (PATH:split)."
             )
 
 
@@ -124,7 +143,8 @@ def _is_private(repo: str) -> bool:
 
 def _identities(task: Task) -> list[object]:
     bug = (task.sdist or task.repo, task.base_commit, task.setup_patch, task.patch, task.problem_statement)
-    return [task.instance_id, bug] if task.patch else [task.instance_id]
+    ids = [task.instance_id, *([str(task.extra[RECORDED_FROM])] if task.extra.get(RECORDED_FROM) else [])]
+    return [*ids, bug] if task.patch else [*ids]
 
 
 def _split_of(row: Mapping[str, Any]) -> str | None:

@@ -76,6 +76,8 @@ def task_from_row(row: Mapping[str, Any], where: str, base: Path | None = None) 
         )
     if _is_swesmith(row, values):
         values["setup_patch"], values["patch"] = values["patch"], reverse_patch(values["patch"])
+        if "base_commit" in values:  # in older rows. It holds the bug already; the default branch and the image do not
+            extra["bug_commit"] = values.pop("base_commit")
     return Task(**values, extra=extra)
 
 

@@ -13,8 +13,8 @@ from deepagents_rl.envs.pivot.loading import pivot_of
 from deepagents_rl.envs.pivot.matching import match_answer
 from deepagents_rl.envs.pivot.rows import read_pivot
 from deepagents_rl.errors import InputError
-from deepagents_rl.records import ToolCall
-from deepagents_rl.tasks import hub
+from deepagents_rl.records import Task, ToolCall
+from deepagents_rl.tasks import check_disjoint, hub
 from tests.envs.answering import outcome_of, prompt_of
 from tests.envs.playing import call, environment, play_turns
 from tests.standins.hub_datasets import HubDatasets
@@ -114,6 +114,24 @@ def test_the_expected_action_may_be_a_message(env, load):
     (task,) = load(row(expected_action={"type": "message", "content": "The fix is in."}))
     said, called = play_turns(env, task, env.demonstrate(task).turns, [call("bash", command="ls")])
     assert (said.reward, called.reward) == (1, 0)
+
+
+def test_a_batch_is_matched_in_any_order_and_each_call_counts_once(env, load):
+    calls = [action(command="ls a"), action(command="ls b"), action("view", path="c")]
+    (task,) = load(row(expected_action={"type": "function_call_batch", "calls": calls}))
+    a, b, c = call("bash", command="ls a"), call("bash", command="ls b"), call("view", path="c")
+    episodes = play_turns(env, task, env.demonstrate(task).turns, [c + b + a], [b], [c + c + c + a + b], ["junk"])
+    assert [episode.reward for episode in episodes] == pytest.approx([1, 1, 0.5 / 3, 0.5 / 3, 0])
+    with pytest.raises(InputError, match="function_call_batch with a list of calls"):
+        load(row(expected_action={"type": "function_call_batch", "calls": []}))
+
+
+@pytest.mark.parametrize("stored", [dict, json.dumps])
+def test_a_recording_of_a_held_out_task_is_an_overlap(load, stored):
+    rows = load(*(row(1, turns, metadata=stored({"instance_id": "django__django-11099"})) for turns in (1, 2)))
+    check_disjoint({"stage 1": rows, "tasks.eval": [Task(instance_id="django__django-11133")]})
+    with pytest.raises(InputError, match=r"stage 1 and tasks\.eval overlap in 1 task.*django__django-11099"):
+        check_disjoint({"stage 1": rows, "tasks.eval": [Task(instance_id="django__django-11099")]})
 
 
 def test_a_row_need_not_list_its_tools(env, load):

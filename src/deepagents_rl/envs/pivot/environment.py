@@ -17,6 +17,8 @@ _TOOL, _ARGUMENTS = 0.1, 0.4
 
 
 class PivotEnv(Environment):
+    """The model gives the next action of a recorded conversation, and earns by how well it matches."""
+
     name = "pivot"
     needs_answer = True
 
@@ -52,8 +54,9 @@ class PivotEnv(Environment):
         return Score(reward=round(sum(parts.values()), 9), parts=parts, resolved=exact)
 
     def demonstrate(self, task: Task) -> Script:
-        action = pivot_of(task).expected
-        return Script(instance_id=task.instance_id, turns=(action if isinstance(action, str) else format_call(action),))
+        pivot = pivot_of(task)
+        turn = pivot.expected if isinstance(pivot.expected, str) else "\n".join(map(format_call, pivot.expected_calls))
+        return Script(instance_id=task.instance_id, turns=(turn,))
 
 
 class _Continuing:
@@ -76,7 +79,7 @@ class _Continuing:
         tool, arguments, exact = self.match or Match()
         metrics = {
             "format_accuracy": float(self.match is not None),
-            "tool_accuracy": float(tool),
+            "tool_accuracy": tool,
             "argument_similarity": arguments,
             "exact_match": float(exact),
         }

@@ -13,7 +13,7 @@ from deepagents_rl.envs.pivot.rows import Pivot, read_pivot
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Task
 from deepagents_rl.tasks import iter_rows, task_from_row
-from deepagents_rl.tasks.loading import HUB_PREFIX
+from deepagents_rl.tasks.loading import HUB_PREFIX, RECORDED_FROM
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,8 @@ def load_pivots(spec: str, config: Config, limit: int | None) -> list[Task]:
         name = f"{name}-{content[:10]}" if name in tasks or name == "pivot" else name
         fitted = fit(pivot, prompt_budget(config.env))
         issue = next((message.content for message in fitted.messages if message.role == "user"), "")
-        tasks[name] = task.replace(instance_id=name, problem_statement=issue, extra={"pivot": fitted.model_dump()})
+        extra = {"pivot": fitted.model_dump(), RECORDED_FROM: pivot.problem}
+        tasks[name] = task.replace(instance_id=name, problem_statement=issue, extra=extra)
         if len(tasks) == limit:
             break
     if len(tasks) == config.env.pivot.max_rows:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rapidfuzz.distance import Indel
 
 from deepagents_rl.envs.pivot.rows import Pivot
-from deepagents_rl.envs.tool_calls import parse_tool_calls
+from deepagents_rl.envs.tool_calls import MAX_CALLS, parse_tool_calls
 from deepagents_rl.envs.tool_use import without_thinking
 from deepagents_rl.records import ToolCall
 
@@ -22,31 +22,48 @@ _MOST_TOKENS = 20_000
 
 
 class Match(NamedTuple):
-    tool: bool = False
+    """`tool` and `arguments` are means over the expected calls, from 0 to 1."""
+
+    tool: float = 0.0
     arguments: float = 0.0
     exact: bool = False
 
 
 def match_answer(pivot: Pivot, text: str, *, cut_off: bool = False) -> Match | None:
-    """None if the answer holds no action. Only its first call counts, so listing every tool does not pay."""
+    """None if the answer holds no action.
+
+    Only as many of its calls count as were expected, so listing every tool does not pay. Their order does not matter.
+    """
     functions = {tool["function"]["name"]: tool["function"] for tool in pivot.tools}
-    recorded = [*(call for message in pivot.messages for call in message.calls), pivot.expected]
-    names = [*functions, *(call.name for call in recorded if isinstance(call, ToolCall))]
+    recorded = [*(call for message in pivot.messages for call in message.calls), *pivot.expected_calls]
+    names = [*functions, *(call.name for call in recorded)]
     # By name only: a recorded call does not always fit its own tool's schema.
     parsed = parse_tool_calls(text, [{"name": name} for name in names], cut_off=cut_off)
     if isinstance(pivot.expected, str) and not parsed.attempted:
         said = without_thinking(text).strip()
         similarity = _similarity(said, pivot.expected)
-        return Match(True, similarity, similarity == 1) if said and not cut_off else None
-    if not parsed.attempted or (call := parsed.requests[0].call) is None:
+        return Match(1.0, similarity, similarity == 1) if said and not cut_off else None
+    from scipy.optimize import linear_sum_assignment  # slow to import, and every command imports this module
+
+    count = min(len(pivot.expected_calls), MAX_CALLS) or 1
+    calls = [request.call for request in parsed.requests[:count] if request.call]
+    if not calls:
         return None
-    if isinstance(pivot.expected, str) or call.name != pivot.expected.name:
+    matches = [[_match_call(call, wanted, functions) for wanted in pivot.expected_calls] for call in calls]
+    best = linear_sum_assignment([[match.tool + match.arguments for match in row] for row in matches], maximize=True)
+    paired = [matches[row][column] for row, column in zip(*best, strict=True)]
+    tools, arguments = sum(match.tool for match in paired), sum(match.arguments for match in paired)
+    return Match(tools / count, arguments / count, arguments == count)
+
+
+def _match_call(call: ToolCall, expected: ToolCall, functions: Mapping[str, Any]) -> Match:
+    if call.name != expected.name:
         return Match()
     schemas = functions[call.name]["parameters"]["properties"] if call.name in functions else {}
-    given, wanted = (_effective(each.arguments, schemas) for each in (call, pivot.expected))
+    given, wanted = (_effective(each.arguments, schemas) for each in (call, expected))
     scores = [_similarity(given[key], wanted[key]) if key in given and key in wanted else 0.0 for key in given | wanted]
     similarity = fmean(scores) if scores else 1.0
-    return Match(True, similarity, similarity == 1)
+    return Match(1.0, similarity, similarity == 1)
 
 
 def _effective(arguments: Mapping[str, Any], schemas: Mapping[str, Any]) -> dict[str, str]:

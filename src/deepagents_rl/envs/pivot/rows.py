@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from deepagents_rl.cache import digest
@@ -14,13 +15,25 @@ _INPUT = "responses_create_params.input"
 
 
 class Pivot(Record):
-    """A conversation so far, and what came next: a call, or else a message."""
+    """A conversation so far, and what came next: a call, several at once, or a message."""
 
     messages: tuple[Message, ...]
     tools: tuple[dict[str, Any], ...]
-    expected: ToolCall | str
+    expected: ToolCall | tuple[ToolCall, ...] | str
     sources: tuple[str, ...]
     """What it was recorded from, widest first: the problem, then the trajectory."""
+
+    @property
+    def expected_calls(self) -> tuple[ToolCall, ...]:
+        if isinstance(self.expected, ToolCall):
+            return (self.expected,)
+        return () if isinstance(self.expected, str) else self.expected
+
+    @property
+    def problem(self) -> str | None:
+        """The id of the task that it was recorded on, if the row names one."""
+        kind, _, name = self.sources[0].partition(" ")
+        return name if kind == "problem" else None
 
 
 def read_pivot(row: Mapping[str, Any], where: str) -> Pivot:
@@ -42,6 +55,8 @@ def read_pivot(row: Mapping[str, Any], where: str) -> Pivot:
 
 def _sources(row: Mapping[str, Any], messages: tuple[Message, ...]) -> tuple[str, ...]:
     metadata, trajectory = row.get("metadata"), row.get("trajectory_id")
+    with suppress(ValueError, RecursionError):
+        metadata = _object(metadata)
     named = {
         "problem": metadata.get("instance_id") if isinstance(metadata, dict) else None,
         "trajectory": json_safe(trajectory) if isinstance(trajectory, float) else trajectory,  # NaN is no id
@@ -74,12 +89,21 @@ def _clean(value: Any) -> Any:
     return printable(value) if isinstance(value, str) else value
 
 
-def _action(action: Mapping[str, Any]) -> ToolCall | str:
+def _action(action: Mapping[str, Any]) -> ToolCall | tuple[ToolCall, ...] | str:
     kind = action.get("type", "function_call")
     if kind == "message" and (text := _text(action.get("content")).strip()):
         return text
+    if kind == "function_call_batch" and isinstance(calls := action.get("calls"), list) and calls:
+        return tuple(_call(_object(call)) for call in calls)
     if kind != "function_call":
-        raise ValueError(f"its type is {kind!r}, and must be function_call, or message with some content")
+        raise ValueError(
+            f"its type is {kind!r}, and must be function_call, function_call_batch with a list of calls, "
+            "or message with some content"
+        )
+    return _call(action)
+
+
+def _call(action: Mapping[str, Any]) -> ToolCall:
     return ToolCall(name=_name(action), arguments=_object(action.get("arguments") or {}))
 
 
