@@ -153,6 +153,16 @@ def install(bundle: Path, venv: Path, environment: dict[str, str]) -> str:
     return python
 
 
+def require_gpu(python: str, folder: Path, environment: dict[str, str]) -> None:
+    """Without one, training would take the CPU and spend the whole session on a few steps."""
+    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    if run([python, "-c", probe], folder, environment):
+        raise SystemExit(
+            "This kernel is meant to train on a GPU, but torch sees none. Check that your phone number is verified and "
+            "that the week's GPU hours are not used up. In the editor, choose the accelerator 'GPU T4 x2'."
+        )
+
+
 def run(command: list[str | Path], folder: Path, environment: dict[str, str]) -> int:
     """Relay a command's output, which a notebook would not show, and pass on any request to stop."""
     process = subprocess.Popen(
@@ -187,6 +197,8 @@ def main() -> None:
     command = [python, "-u", "-m", "deepagents_rl", SETTINGS["command"], config]
     command += [f"--set={override}" for override in SETTINGS["overrides"]]
     if SETTINGS["command"] == "train":
+        if "KAGGLE_KERNEL_RUN_TYPE" in os.environ:  # a rehearsal elsewhere may use the CPU
+            require_gpu(python, bundle, environment)
         chosen = tomllib.loads(config.read_text(encoding="utf-8")).get("run", {}).get("time_limit_s", SESSION_S)
         left = min(chosen, int(SESSION_S - (time.monotonic() - started)))
         command += ["--out", root / "working" / "run", "--resume", "--set", f"run.time_limit_s={left}"]

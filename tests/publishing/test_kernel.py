@@ -116,6 +116,22 @@ def test_a_request_to_stop_reaches_the_trainer_whose_failure_fails_the_kernel(da
     assert process.wait() == 1
 
 
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_on_kaggle_it_trains_only_on_a_gpu(darl_kaggle, start, tmp_path, has_gpu):
+    (image := tmp_path / "image").mkdir()
+    (image / "torch.py").write_text(f"class cuda:\n    is_available = lambda: {has_gpu}\n")
+    python = image / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="{image}:$PYTHONPATH" exec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    on_kaggle = {"KAGGLE_KERNEL_RUN_TYPE": "Batch", "DARL_KERNEL_PYTHON": str(python)}
+    darl_kaggle("push")
+    process = start(**on_kaggle)
+    output = process.communicate()[0]
+    assert (process.returncode == 0, '"argv"' in output, "torch sees none" not in output) == (has_gpu,) * 3
+    darl_kaggle("push", "--doctor")
+    assert report(start(**on_kaggle))["argv"][0] == "doctor"
+
+
 def test_missing_secrets_are_listed_together_and_the_store_can_give_them(darl_kaggle, start, hub, kaggle, tmp_path):
     darl_kaggle("push", "--set", "run.time_limit_s=600")
     kaggle.kernels[-1]["datasetDataSources"] = []

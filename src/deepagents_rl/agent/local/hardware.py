@@ -1,6 +1,7 @@
 """The device, and the defaults that suit it."""
 
 import ctypes
+import os
 import resource
 import sys
 from collections.abc import Iterator
@@ -35,11 +36,14 @@ PROFILES = {
     "l4": _profile("bfloat16", group=8, rank=16, episode=8192, prompt=3072, turn=512),
     "a100": _profile("bfloat16", group=16, rank=32, episode=16384, prompt=4096, turn=1024),
 }
+_DEVICE_FILES = Path("/dev")
 _NO_MEMORY = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The device that this process runs its model on."""
+
     device: torch.device
     name: str
     profile: str
@@ -63,6 +67,12 @@ class Hardware:
 def find_hardware() -> Hardware:
     """The first GPU that this process sees, or the CPU."""
     if not torch.cuda.is_available():
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if torch.version.cuda and not hidden and any(_DEVICE_FILES.glob("nvidia[0-9]*")):
+            raise DarlError(
+                f"This machine has an NVIDIA GPU that torch, built for CUDA {torch.version.cuda}, cannot use. Install "
+                "the build that matches the driver. To use the CPU, put CUDA_VISIBLE_DEVICES= before the command."
+            )
         return Hardware(torch.device("cpu"), "CPU", "cpu", psutil.virtual_memory().total // 2)
     card = torch.cuda.get_device_properties(0)
     return gpu_hardware(card.name, (card.major, card.minor), card.total_memory, torch.cuda.get_arch_list())
