@@ -13,7 +13,7 @@ from trl import GRPOConfig, GRPOTrainer
 from workload import Shape, observation, reward_of, statement, turn_ids
 
 from deepagents_rl.agent.local.hardware import find_hardware
-from deepagents_rl.agent.local.loading import PROJECTIONS, load_options
+from deepagents_rl.agent.local.loading import load_options
 from deepagents_rl.config import Config
 
 
@@ -101,7 +101,7 @@ def run_stock(
         ),
         environment_factory=Files,
         reward_funcs=reward,
-        peft_config=LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(PROJECTIONS), task_type="CAUSAL_LM"),
+        peft_config=LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"),
         callbacks=[Clock()],
     )
     trainer.remove_callback(PrinterCallback)

@@ -4,10 +4,12 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+QWEN_TAGS = ("<tool_call>", "</tool_call>", "<|fim_prefix|>", "<tool_response>", "<think>", "</think>")
 WORDS = "the file name path read edit call tool arguments return def and that with this is of to in a for error"
 
 
-def make_tiny_tokenizer(template=CHAT_TEMPLATE, specials=("<|endoftext|>", "<|im_start|>", "<|im_end|>")):
+def make_tiny_tokenizer(template=CHAT_TEMPLATE, specials=("<|endoftext|>", "<|im_start|>", "<|im_end|>"), tags=()):
+    """`tags` are added tokens that are not marked special."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
 
@@ -19,17 +21,18 @@ def make_tiny_tokenizer(template=CHAT_TEMPLATE, specials=("<|endoftext|>", "<|im
         vocab_size=320, special_tokens=list(specials), initial_alphabet=alphabet, show_progress=False
     )
     backend.train_from_iterator([WORDS], trainer)
+    backend.add_tokens(list(tags))
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=specials[-1], pad_token=specials[0], chat_template=template
     )
 
 
-def make_tiny_model(folder, model_type="llama", **settings):
+def make_tiny_model(folder, model_type="llama", tokenizer=None, **settings):
     """Save the model and its tokenizer in `folder`, and return the folder."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    tokenizer = make_tiny_tokenizer()
+    tokenizer = tokenizer or make_tiny_tokenizer()
     shape = {
         "vocab_size": len(tokenizer),
         "hidden_size": 64,

@@ -88,6 +88,8 @@ class _Teacher:
 
 
 class _Dictation(Transcript):
+    """One episode of `_Teacher`'s."""
+
     def __init__(self, student: LocalPolicy, script: Script) -> None:
         super().__init__(student.local.chat)
         self._turns = iter(script.turns)
@@ -95,7 +97,7 @@ class _Dictation(Transcript):
     def reply(self, max_tokens: int) -> Reply | None:
         if (text := next(self._turns, None)) is None:
             return None
-        ids = [*self.chat.encode(text), self.chat.end_of_turn]
+        ids = self.chat.turn(text)
         for token in ids:
             self.write(token, 0.0)
         return Reply(text, len(ids), cut_off=len(ids) > max_tokens)

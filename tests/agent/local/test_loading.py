@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import constants, file_download
 from transformers import Qwen2Config, Qwen3Config
 
-from deepagents_rl.agent.local import find_hardware, load_model, loading, open_local_policy
+from deepagents_rl.agent.local import find_hardware, hardware, load_model, loading, open_local_policy
 from deepagents_rl.agent.local.hardware import gpu_hardware
 from deepagents_rl.agent.local.memory import GB, Footprint, plan_memory
 from deepagents_rl.config import Config, with_values
@@ -50,6 +50,17 @@ def test_qlora_is_double_quantised_nf4_with_float32_adapters_on_seven_projection
     assert (lora.r, lora.lora_alpha) == (16, 32)
     assert len(local.trainable()) == 2 * 7 * 2
     assert {weight.dtype for weight in local.trainable().values()} == {torch.float32}
+
+
+def test_fused_projections_are_all_adapted(tmp_path):
+    local = load_tiny(game_config(make_tiny_model(tmp_path, "phi3")))
+    assert {name.split(".")[-4] for name in local.trainable()} == {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}
+
+
+def test_a_model_whose_experts_an_adapter_would_miss_is_not_trained(tmp_path):
+    make_tiny_model(tmp_path, "qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=16)
+    with pytest.raises(DarlError, match=r"would not train its layers named .*experts"):
+        load_tiny(game_config(tmp_path))
 
 
 def test_an_adapter_names_its_base_and_reloads_trainable(tiny_model, tmp_path):
@@ -136,10 +147,23 @@ def test_an_architecture_that_the_cache_would_run_wrongly_is_refused(tmp_path):
     ],
 )
 def test_profiles_fill_only_what_the_user_left(capability, memory, profile, dtype):
-    hardware = gpu_hardware("GPU", capability, memory * GB, BUILT_FOR)
-    config = hardware.settle(with_values(Config(), {"train.group_size": 3}))
-    assert (hardware.profile, config.model.dtype, config.model.quantize) == (profile, dtype, "nf4")
+    card = gpu_hardware("GPU", capability, memory * GB, BUILT_FOR)
+    config = card.settle(with_values(Config(), {"train.group_size": 3}))
+    assert (card.profile, config.model.dtype, config.model.quantize) == (profile, dtype, "nf4")
     assert config.train.group_size == 3
+
+
+def test_a_gpu_that_torch_cannot_use_is_not_silently_replaced_by_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert find_hardware().profile == "cpu"
+    (tmp_path / "nvidia0").touch()
+    with pytest.raises(DarlError, match="matches the driver"):
+        find_hardware()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert find_hardware().profile == "cpu"
 
 
 def test_old_gpus_are_refused_by_name():

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from deepagents_rl.agent.local.attention import hidden_states, logits_of, own_attention
 from deepagents_rl.agent.local.chat import ChatFormat
+from deepagents_rl.agent.local.control_tokens import without_untrained_tags
 from deepagents_rl.agent.local.hardware import Hardware, memory_errors, release_freed_memory
 from deepagents_rl.agent.local.kv_cache import KVCache
 from deepagents_rl.agent.local.locating import DEFAULT_MODELS, DownloadCut, Located, first_line, locate, unloadable
@@ -25,8 +26,6 @@ from deepagents_rl.errors import DarlError
 from deepagents_rl.records import Record
 
 log = logging.getLogger(__name__)
-
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 class ResolvedModel(Record):
@@ -49,6 +48,8 @@ class ResolvedModel(Record):
 
 @dataclass(frozen=True)
 class LocalModel:
+    """A loaded model, with all that playing and training need of it."""
+
     model: Any
     """The transformers model, with any LoRA layers inside it."""
     adapter: Any
@@ -110,6 +111,7 @@ def _load(
         tokenizer = AutoTokenizer.from_pretrained(found.id, **source)
         with memory_errors():
             model = AutoModelForCausalLM.from_pretrained(found.id, **load_options(config, hardware), **source)
+            tokenizer = without_untrained_tags(tokenizer, model)
             adapter = _attach_adapter(model, found, config, training)
     except (OSError, ValueError, RuntimeError, SafetensorError, httpx2.HTTPError) as error:
         raise unloadable(name, error) from error
@@ -153,8 +155,26 @@ def _attach_adapter(model: Any, found: Located, config: Config, training: bool) 
         return None
     torch.manual_seed(config.train.seed)
     rank = config.model.lora_rank
-    lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(PROJECTIONS), task_type="CAUSAL_LM")
+    lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=_projections(found.id, model), task_type="CAUSAL_LM")
     return get_peft_model(model, lora, revision=found.revision)
+
+
+def _projections(name: str, model: Any) -> list[str]:
+    """What this architecture calls its projections. Llama has seven, and Phi-3 fuses them into four."""
+    head = model.get_output_embeddings()
+    layers = {
+        path.rpartition(".")[2]: module
+        for path, module in model.named_modules()
+        if module is not head
+        and not isinstance(module, torch.nn.Embedding)
+        and any(weight.dim() > 1 for weight in module.parameters(recurse=False))
+    }
+    if others := sorted(kind for kind, module in layers.items() if not isinstance(module, torch.nn.Linear)):
+        raise DarlError(
+            f"{name} is not a plain dense decoder: an adapter would not train its layers named {', '.join(others)}. "
+            "Choose another model.id."
+        )
+    return sorted(layers)
 
 
 @torch.no_grad()

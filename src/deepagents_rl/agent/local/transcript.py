@@ -31,7 +31,7 @@ class Transcript:
         self.ids.append(token)
 
     def force(self, text: str) -> None:
-        self.ids += [*self.chat.encode(text), self.chat.end_of_turn]
+        self.ids += self.chat.turn(text)
 
     def observe(self, messages: Sequence[Message]) -> None:
         self.ids += self.chat.continuation(self.ids[-1], messages)
