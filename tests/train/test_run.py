@@ -12,7 +12,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
-from deepagents_rl.agent.local import attention, engine
+from deepagents_rl.agent.local import attention, engine, loading
 from deepagents_rl.config import load_config, with_values
 from deepagents_rl.errors import DarlError, GraderUnavailable, InputError
 from deepagents_rl.records import Verdict
@@ -23,6 +23,7 @@ from deepagents_rl.train import checkpoints, crew, gradients, startup
 from deepagents_rl.train.schedule import Schedule
 from deepagents_rl.train.startup import train
 from deepagents_rl.train.stepping import Stepper
+from tests.tiny_model import make_tiny_model
 from tests.training import Vowels, game_config, write_game_tasks
 
 
@@ -314,11 +315,31 @@ def test_a_warm_start_is_step_one_and_stages_move_on_by_steps_or_score(settings,
 def test_smoke_mode_reports_on_the_machinery(settings, tmp_path, monkeypatch, like_a_t4):
     monkeypatch.setattr(attention, "on_gpu", lambda _: like_a_t4)
     precision = {"model__dtype": "float16", "model__quantize": "nf4"} if like_a_t4 else {}
-    config = settings(run__mode="smoke", env__max_episode_tokens=300, **precision)
+    config = settings(run__mode="smoke", env__max_episode_tokens=300, sft__examples=300 * like_a_t4, **precision)
     run = train(config, Secrets(), tmp_path / "good")
     report = json.loads((run / "smoke_report.json").read_text())
     assert (report["hard_ok"], report["soft_ok"]) == (True, True)
     assert report["episodes_per_hour"] > 0 < report["steps_in_12_hours"]
+    assert ["sft/demonstrations" in step["metrics"] for step in events(run, "step")] == [True] * like_a_t4 + [False]
+    assert ("moved the adapter" in report["checks"]["warm_start"]["detail"]) == like_a_t4
+
+
+def test_smoke_mode_fails_when_the_warm_start_teaches_nothing(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(crew.Worker, "imitate", lambda *_: crew.Update(1.0, {}))
+    with pytest.raises(DarlError, match=r"failed\. warm_start"):
+        train(settings(run__mode="smoke", env__max_episode_tokens=300, sft__examples=2), Secrets(), tmp_path)
+
+
+def test_a_run_saved_with_two_of_phi3s_projections_resumes_on_all_four(settings, tmp_path, monkeypatch):
+    config = settings(model__id=str(make_tiny_model(tmp_path / "phi3", "phi3")), train__steps=1, eval__limit=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "_projections", lambda *_: ["o_proj", "down_proj"])
+        layout = RunLayout(train(config, Secrets(), tmp_path / "run"))
+    train(with_values(config, {"train.steps": 2}), Secrets(), layout.root, resume=True)
+    (before, _), (after, optimizer) = (checkpoints.read_weights(layout.checkpoint(step)) for step in (1, 2))
+    assert len(after) == 2 * len(before) and all(weight.any() for weight in after.values())
+    assert all((after[name] - before[name]).abs().max() < 2 * config.train.learning_rate for name in before)
+    assert [int(optimizer["state"][place]["step"]) for place in range(8)] == [2, 2, 1, 1, 1, 1, 2, 2]
 
 
 def test_smoke_mode_fails_when_attention_is_wrong_only_on_the_way_back(settings, tmp_path, monkeypatch):

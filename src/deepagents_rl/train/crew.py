@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
-from peft import set_peft_model_state_dict
 
 from deepagents_rl.agent.local.hardware import find_hardware
 from deepagents_rl.agent.local.loading import load_model
@@ -68,8 +67,7 @@ class Worker:
         return self.grpo.imitate(demonstrations, report)
 
     def restore(self, weights: dict[str, torch.Tensor], optimizer: dict[str, Any]) -> None:
-        set_peft_model_state_dict(self.local.adapter, weights)
-        self.grpo.optimizer.load_state_dict(optimizer)
+        self.grpo.restore(weights, optimizer)
 
 
 class Crew:

@@ -1,4 +1,4 @@
-"""Smoke mode: one real step, then the checks that would otherwise fail hours into a run."""
+"""Smoke mode: a short warm start and one real step, then the checks that would otherwise fail hours into a run."""
 
 import json
 import logging
@@ -6,7 +6,8 @@ import math
 import random
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,12 @@ from deepagents_rl.agent.policy import Job, Tokens
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.errors import DarlError
 from deepagents_rl.grading.base import Submission
+from deepagents_rl.records import Script
 from deepagents_rl.report.reading import read_episodes
 from deepagents_rl.textfiles import write_atomically
 from deepagents_rl.tracking.events import SmokeTested
 from deepagents_rl.train import checkpoints
+from deepagents_rl.train.course import Stage
 from deepagents_rl.train.crew import Worker
 from deepagents_rl.train.groups import Sample
 from deepagents_rl.train.packing import Example, Scores, backpropagate
@@ -35,6 +38,7 @@ from deepagents_rl.train.schedule import EVALUATION_SHARE
 log = logging.getLogger(__name__)
 
 _KERNEL_SECONDS = 12 * 3600
+_DEMONSTRATIONS = 16
 _LARGEST_GAP = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.15}
 """The mean difference in log-probability that rounding alone can explain."""
 _LARGEST_ERROR = 0.3
@@ -43,26 +47,29 @@ _COMPARED_SPAN = 1024
 """Tokens after the prompt. On a T4, a plain pass with grouped heads takes memory quadratic in its length."""
 
 Check = tuple[bool, str]
+Scripts = Sequence[tuple[Stage, list[Script]]]
 
 
 def smoke_config(config: Config) -> Config:
-    """The user's run, one step long and under a name of its own."""
+    """The user's run under a name of its own: the start of its warm start, if it has one, and one GRPO step."""
     values = {
         "run.name": f"{config.run.name[:40]}-smoke-{time.strftime('%Y%m%d-%H%M%S')}",
-        "train.steps": 1,
+        "train.steps": 2 if config.sft.examples else 1,  # the warm start counts as a step
         "train.epochs": None,
         "eval.limit": 2,
         "tasks.test": None,
-        "sft.examples": 0,
+        "sft.examples": min(config.sft.examples, _DEMONSTRATIONS),
+        "sft.epochs": 1,
         "curriculum.refills": 0,
     }
     return with_values(config, values)
 
 
-def smoke_test(run: Run) -> None:
+def smoke_test(run: Run, warm_start: Scripts) -> None:
     """Write `smoke_report.json`. Raises if the machinery failed; a model that earns nothing only clears `soft_ok`."""
     checks: dict[str, Callable[[Run], Check]] = {
-        "rollouts": _rollouts,
+        "rollouts": partial(_rollouts, warm_start=warm_start),
+        "warm_start": _warm_start,
         "reference_fix": _reference_fix,
         "cached_logprobs": _cached_logprobs,
         "packed_gradient": _packed_gradient,
@@ -103,12 +110,20 @@ def smoke_test(run: Run) -> None:
         raise DarlError("The smoke run failed. " + " ".join(failed))
 
 
-def _rollouts(run: Run) -> Check:
-    run.train([])
+def _rollouts(run: Run, warm_start: Scripts) -> Check:
+    run.train(warm_start)
     episodes = list(read_episodes(run.layout.episodes))
     errors = [episode.error for episode in episodes if episode.reward is None]
     ok = run.state.final and not errors and not run.state.skipped_steps
     return ok, f"{len(episodes)} episodes, {len(errors)} faults{f' ({errors[0]})' if errors else ''}."
+
+
+def _warm_start(run: Run) -> Check:
+    if not run.config.sft.examples:
+        return True, "Skipped: this run has no warm start."
+    before, after = (checkpoints.read_weights(run.layout.checkpoint(step))[0] for step in (0, 1))
+    moved = float(torch.stack([(after[name] - before[name]).norm() for name in before]).norm())
+    return 0 < moved < math.inf, f"It moved the adapter's weights by {moved:.3g}."
 
 
 def _reference_fix(run: Run) -> Check:

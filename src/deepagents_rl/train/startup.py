@@ -92,7 +92,7 @@ def train(config: Config, secrets: Secrets, out: Path | None = None, *, resume: 
         journal = Journal(folder, trackers, hub)
         run = Run(config, course, crew, grader, journal, state or RunState(identity=_identity(config)))
         if smoke:
-            smoke_test(run)
+            smoke_test(run, warm_start)
         else:
             run.train(warm_start)
     return layout.root

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
+from peft import set_peft_model_state_dict
 from torch import Tensor
 from transformers import PrinterCallback, TrainingArguments
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
@@ -113,14 +114,29 @@ class Grpo:
         self.optimizer.step()
         self.gradients.clear()
 
+    def restore(self, weights: dict[str, Tensor], optimizer: dict[str, Any]) -> None:
+        """Take up a saved state. A projection that the saved adapter did not cover starts untrained."""
+        set_peft_model_state_dict(self.local.adapter, weights)
+        names = {weight: name.replace(".default.", ".") for name, weight in self.local.adapter.named_parameters()}
+        ordered = (weight for group in self.optimizer.param_groups for weight in group["params"])
+        places = [place for place, weight in enumerate(ordered) if names[weight] in weights]
+        groups = zip(optimizer["param_groups"], self.optimizer.state_dict()["param_groups"], strict=True)
+        self.optimizer.load_state_dict(
+            {
+                "state": {places[index]: moments for index, moments in optimizer["state"].items()},
+                "param_groups": [saved | {"params": present["params"]} for saved, present in groups],
+            }
+        )
+
     def imitate(self, demonstrations: Sequence[Tokens], on_step: Callable[[int, int, float], None]) -> Update:
         """Supervised training on the model's turns alone, with TRL's `SFTTrainer`."""
         examples = [Example.of(tokens) for tokens in demonstrations]
+        one_step = self.config.sft.epochs == 1 and len(examples) <= self.config.sft.batch_size
         arguments = SFTConfig(
             per_device_train_batch_size=self.config.sft.batch_size,
             num_train_epochs=self.config.sft.epochs,
             learning_rate=self.config.sft.learning_rate,
-            warmup_steps=0.05,
+            warmup_steps=0 if one_step else 0.05,  # a warm-up's first step has a rate of zero
             max_grad_norm=0.0,  # already clipped
             max_length=None,
             remove_unused_columns=False,
