@@ -83,13 +83,26 @@ def write_lines(path, records):
     return path
 
 
-def write_run(folder, episodes, events=()):
+def write_run(folder, episodes, events=(), **settings):
     layout = RunLayout(folder)
     write_lines(layout.episodes, episodes)
     write_lines(layout.events, [Started(step=0, run_name="demo", model="owner/model", total_steps=40), *events])
     layout.manifest.write_text(json.dumps({"format_version": 1, "run_id": "0", "name": "demo"}))
-    layout.config.write_text(tomli_w.dumps(Config().model_dump(mode="json", exclude_none=True)))
+    layout.config.write_text(tomli_w.dumps(Config(**settings).model_dump(mode="json", exclude_none=True)))
     return folder
+
+
+def staged_run(folder, *stages, extra=(), **fields):
+    """As the `staged` recipe writes it. Each stage is a list of its steps' rewards; `fields` go to the last one's."""
+    plan = [{"env": "localize", "train": "files.jsonl", "steps": 30}, {"train": "planted.jsonl", "steps": 100}]
+    episodes, events = [], []
+    for index, stage in enumerate(stages):
+        own = {"env": "agent" if index else "localize"} | (fields if index == len(stages) - 1 else {})
+        for rewards in stage:
+            played = group(step := len(events) + 1, rewards, **own)
+            episodes += played
+            events.append(step_event(step, played, {"train/stage": index}))
+    return write_run(folder, [*episodes, *extra], events, stages=plan, tasks={"train": "real.jsonl"})
 
 
 def learning_run(folder, steps=40, groups=2, gain=0.5, seed=0, dress=lambda episode: episode):

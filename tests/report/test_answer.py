@@ -1,9 +1,20 @@
 import pytest
 
-from deepagents_rl.report.answer import find_answer, score_evaluations
+from deepagents_rl.report.answer import find_answer
 from deepagents_rl.report.charts import time_split
 from deepagents_rl.report.run import load_run
+from deepagents_rl.report.scores import score_evaluations
 from tests.report.runs import episode, group, held_out, step_event, write_run
+
+WARM_START = step_event(1, metrics={"sft/demonstrations": 50}, seconds={"total": 90})
+TEST_GAIN = held_out(0, 2, split="test") + held_out(5, 12, split="test")
+
+
+def others(folder):
+    """The points gained in each further comparison."""
+    run = load_run(folder)
+    found = find_answer(run, score_evaluations(run)).others
+    return {where: c.comparison and round(100 * c.comparison.difference) for where, c in found}
 
 
 def answer(folder, episodes, events=()):
@@ -40,10 +51,48 @@ def test_more_reward_alone_is_not_called_better(tmp_path):
 
 
 def test_what_the_warm_start_taught_is_not_credited_to_grpo(tmp_path):
-    warm_start = step_event(1, metrics={"sft/demonstrations": 50}, seconds={"total": 90})
-    _, headline, notes = answer(tmp_path, held_out(0, 0) + held_out(1, 9) + held_out(8, 10), [warm_start])
-    assert "+50.0" in headline and "20 eval tasks resolved by +5.0 points" in notes
+    tone, headline, notes = answer(tmp_path, held_out(0, 0) + held_out(1, 9) + held_out(8, 10), [WARM_START])
+    assert tone == "better" and "+50.0" in headline and "includes the warm start" in notes
+    assert others(tmp_path) == {"on the eval tasks from the warm start to step 8": 5}
     assert time_split(load_run(tmp_path)) == {"Warm start": 90}
+
+
+@pytest.mark.parametrize(
+    ("episodes", "where", "points"),
+    [
+        (TEST_GAIN + held_out(0, 15) + held_out(5, 3), "on the eval tasks from step 0 to step 5", -60),
+        (TEST_GAIN + held_out(0, 9) + held_out(5, 9) + held_out(9, 0), "on the eval tasks from step 0 to step 9", -45),
+        (TEST_GAIN + held_out(0, 2) + held_out(5, 15) + held_out(9, 3), "on the eval tasks from step 5 to step 9", -60),
+        (held_out(0, 0) + held_out(1, 19) + held_out(5, 10), "on the eval tasks from the warm start to step 5", -45),
+        (
+            TEST_GAIN + held_out(0, 0) + held_out(1, 19) + held_out(5, 10),
+            "on the eval tasks from the warm start to step 5",
+            -45,
+        ),
+    ],
+    ids=["other set", "later step", "gain since lost", "warm start", "warm start on the other set"],
+)
+def test_a_clear_loss_elsewhere_is_in_the_headline(episodes, where, points, tmp_path):
+    tone, headline, _ = answer(tmp_path, episodes, [WARM_START])
+    assert tone == "mixed" and headline.startswith("Mixed result: +50.0 points")
+    assert headline.endswith(f"but a clear loss {where}")
+    assert others(tmp_path)[where] == points
+
+
+def test_a_loss_elsewhere_is_not_hidden_behind_no_clear_difference(tmp_path):
+    level = held_out(0, 4, split="test") + held_out(5, 4, split="test")
+    headline = answer(tmp_path, level + held_out(0, 15) + held_out(5, 3))[1]
+    assert headline.startswith("No clear change in test tasks resolved, and a clear loss on the eval tasks")
+
+
+def test_a_loss_of_reward_alone_is_called_that(tmp_path):
+    episodes = TEST_GAIN + [e.replace(reward=0.3) for e in held_out(0, 0)] + held_out(5, 0)
+    assert "but clearly lower reward on the eval tasks" in answer(tmp_path, episodes)[1]
+
+
+def test_chance_dips_and_a_lucky_checkpoint_do_not_spoil_a_gain(tmp_path):
+    assert answer(tmp_path, TEST_GAIN + held_out(0, 5) + held_out(3, 15) + held_out(5, 3))[0] == "better"
+    assert others(tmp_path) == {"on the eval tasks from step 0 to step 5": -10}
 
 
 def test_an_outage_in_the_last_evaluation_is_no_collapse(tmp_path):

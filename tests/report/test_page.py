@@ -1,5 +1,7 @@
 """The report as its reader meets it, in a real browser."""
 
+import time
+
 import pytest
 
 from deepagents_rl.records import Message, ToolCall, Verdict
@@ -10,6 +12,7 @@ from deepagents_rl.tracking.events import Finished, Notice
 from tests.report import runs
 from tests.report.browser import find_chromium, load, open_browser
 
+PHONE = {"width": 375, "height": 700}
 MARKUP = '</script><!--<script><img src=x onerror="window.ran=1"><a href="x">&amp; {{ 7*7 }}'
 
 
@@ -32,6 +35,16 @@ def page(browser):
         page.on("request", lambda request: None if request.url.startswith(own) else trouble.append(request.url))
         yield page
     assert trouble == []
+
+
+def on_screen(locator):
+    box, size = locator.bounding_box(), locator.page.viewport_size
+    return 0 <= box["x"] <= size["width"] - box["width"] and 0 <= box["y"] <= size["height"] - box["height"]
+
+
+def curves(page, title):
+    """The steps of each line that a chart draws."""
+    return page.locator(f"figure:has(h3:text-is('{title}')) .chart").evaluate("node => node.data.map(line => line.x)")
 
 
 def test_from_the_answer_to_why_one_episode_failed(page, tmp_path):
@@ -66,7 +79,7 @@ def test_from_the_answer_to_why_one_episode_failed(page, tmp_path):
     assert len({box["x"] for box in boxes}) == 8 and len({box["y"] for box in boxes}) == 1
     page.click("text=Close")
 
-    page.set_viewport_size({"width": 375, "height": 700})
+    page.set_viewport_size(PHONE)
     page.emulate_media(color_scheme="dark")
     page.wait_for_function("() => document.documentElement.scrollWidth <= 375")
 
@@ -88,7 +101,7 @@ def test_text_from_a_run_stays_text(page, tmp_path):
     assert page.inner_text("#count") == "1 to 1 of 1"
     page.click("#rows button")
     page.wait_for_selector("#viewer[open]")
-    assert page.text_content("#viewer").count(MARKUP) == 11
+    assert page.text_content("#viewer").count(MARKUP) == 12
     for place in (".answer", ".notices", ".time", "#grid", ".legend >> nth=0"):
         assert MARKUP in page.text_content(place)
     assert page.locator("img, [href=x], svg a").count() == 0
@@ -107,20 +120,113 @@ def test_the_page_runs_no_script_but_its_own(browser, tmp_path):
 def test_runs_are_overlaid_and_compared(page, tmp_path):
     a = runs.write_run(tmp_path / "a" / "run", runs.held_out(0, 2) + runs.held_out(5, 3))
     b = runs.write_lines(tmp_path / "b" / "run" / "episodes.jsonl", runs.held_out(None, 15)).parent
+    page.set_viewport_size(PHONE)
     load(page, write_page([a, b]).as_uri())
     assert page.locator(".legend >> nth=0 >> .legendtext").all_text_contents() == ["a/run", "b/run"]
-    assert "+60.0" in page.inner_text("#rivals")
+    assert page.inner_text(".ranking h1") == "b/run is better than a/run, by 60.0 points of tasks resolved"
+    assert on_screen(page.locator(".ranking")) and "p < 0.001" in page.inner_text(".ranking")
     page.select_option("#run", label="b/run")
     assert page.inner_text("#count") == "1 to 20 of 20"
 
 
-def test_a_watched_page_follows_the_run_and_keeps_its_filters(page, tmp_path):
-    live = LiveReport([runs.write_run(tmp_path, runs.held_out(0, 2))], lambda: None)
+def test_a_clear_loss_is_on_a_phones_first_screen(page, tmp_path):
+    episodes = runs.held_out(0, 2, split="test") + runs.held_out(5, 12, split="test")
+    page.set_viewport_size(PHONE)
+    load(page, write_report(runs.write_run(tmp_path, episodes + runs.held_out(0, 15) + runs.held_out(5, 3))).as_uri())
+    assert "a clear loss on the eval tasks" in page.inner_text("h1") and on_screen(page.locator("h1"))
+    assert page.inner_text(".contrasts .worse >> nth=0") == "\N{MINUS SIGN}60.0 points"
+
+
+def test_stages_are_marked_and_kept_apart(page, tmp_path):
+    run = runs.staged_run(tmp_path, [[0, 0.5]] * 2, [[1] * 4] * 3, [[0] * 4] * 3, stop="max_tokens")
+    load(page, write_report(run).as_uri())
+    assert "stage 3 of 3" in page.inner_text(".about")
+    cards = [" ".join(text.split()) for text in page.locator(".stages > div").all_inner_texts()]
+    assert cards[1:] == [
+        "Stage 2 steps 3 to 5 agent on planted.jsonl 12 of 12 episodes resolved, mean reward 1.000",
+        "Stage 3 steps 6 to 8 agent on real.jsonl 0 of 12 episodes resolved, mean reward 0.000",
+    ]
+    assert curves(page, "Training reward") == [[1, 2], [3, 4, 5], [6, 7, 8]]
+    assert page.locator(".chart >> nth=0 >> .shape-label-text").all_text_contents() == ["stage 1", "stage 2", "stage 3"]
+    assert "in stage 3" in page.inner_text(".finding h3") and "already solves" not in page.inner_text("main")
+    page.click("#grid-splits >> text=train, stage 2")
+    assert page.locator("#grid .cell").count() == page.locator("#grid .cell.resolved").count() == 3
+    page.select_option("[name=stage]", "1")
+    assert page.inner_text("#count") == "1 to 4 of 4"
+    page.click("text=Show them")
+    assert page.input_value("[name=stage]") == "3" and page.inner_text("#count") == "1 to 12 of 12"
+
+
+def test_episodes_on_a_phone(page, tmp_path):
+    names = [
+        "django__django-11099",
+        "scikit-learn__scikit-learn-25500",
+        "owner__name.1a2b3c4d.func_pm_op_swap__x9y8z7w6",
+    ]
+    episodes = [runs.episode(name, float(step == 4), step=step, split="eval") for step in range(12) for name in names]
+    cheat = Verdict.failed("x", "").replace(tampering=("it replaced a part of pytest",))
+    episodes += [*runs.group(12, [1] * 7), runs.episode("train-12", step=12, split="train", sample=7, verdict=cheat)]
+    page.set_viewport_size(PHONE)
+    load(page, write_report(runs.write_run(tmp_path, episodes)).as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+    for selector in ("#grid td:first-child", "#rows button"):
+        assert set(names) <= set(page.locator(selector).all_inner_texts())
+        assert page.locator(selector).evaluate_all("nodes => nodes.every(n => n.scrollWidth <= n.clientWidth)")
+
+    page.locator("#rows button").first.click()
+    assert page.inner_text(".why").startswith("Its patch was caught cheating")
+    assert "replaced a part of pytest" in page.inner_text(".why") and not page.locator(".checkpoints").count()
+    page.click("text=Group of 8")
+    assert "Try 8" in page.inner_text(".chosen") and on_screen(page.locator(".chosen .why"))
+    page.click("text=Close")
+
+    page.locator("#grid .cell").first.click()
+    page.click(".checkpoints >> text=step 4")
+    page.wait_for_selector(".current:has-text('step 4')")
+    assert page.inner_text("#viewer h3") == names[0] and page.inner_text(".why") == "The model resolved the task."
+    assert page.locator(".checkpoints .cell").count() == 12
+
+
+def test_a_watched_page_follows_the_run_and_keeps_the_readers_place(page, tmp_path):
+    before = runs.held_out(0, 30, n=60)
+    live = LiveReport([runs.write_run(tmp_path, before)], lambda: None)
     with serving(live) as address:
         load(page, address)
         page.select_option("[name=outcome]", "resolved")
-        runs.write_run(tmp_path, runs.held_out(0, 2) + runs.held_out(5, 12))
+        page.click("#next")
+        page.fill("[name=task]", "eval")
+        page.locator("#next").dispatch_event("click")  # which leaves the focus in the search box
+        runs.write_run(tmp_path, before + runs.held_out(5, 55, n=60))
         live.refresh()
-        page.wait_for_selector("text=1 to 14 of 14")
+        page.wait_for_selector("text=26 to 50 of 85")
         assert page.inner_text("h1").startswith("Better")
+        assert page.evaluate("document.activeElement.name") == "task" and on_screen(page.locator("[name=task]"))
         page.close()
+
+
+def test_a_watched_page_says_live_only_while_it_is(browser, tmp_path):
+    def shows(words):
+        page.clock.fast_forward(2000)
+        page.wait_for_selector(f"#live:text-is('{words}')")
+
+    live = LiveReport([runs.write_run(tmp_path, runs.held_out(0, 2))], lambda: None)
+    with browser.new_context() as context:
+        (page := context.new_page()).clock.install()
+        with serving(live) as address:
+            load(page, address)
+            shows("live")
+            page.clock.set_system_time(time.time() + 3 * 3600)
+            shows("no news for 3.0 h")
+            page.locator("#rows button").first.click()
+            (tmp_path / "run.json").write_text('{"format_version": 99}')
+            shows("updating")
+            live.refresh()
+            shows("out of date")
+            assert "format version 99" in page.inner_text("#stale")
+            runs.write_run(tmp_path, runs.held_out(0, 2), [Finished(step=0)])
+            live.refresh()
+            shows("update waiting")
+            page.keyboard.press("Escape")
+            shows("up to date")
+            assert page.is_hidden("#stale")
+        shows("disconnected")

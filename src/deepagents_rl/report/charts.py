@@ -2,17 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from deepagents_rl.report.answer import Estimate, Score
 from deepagents_rl.report.run import Run
+from deepagents_rl.report.scores import Estimate, Score, why_incomparable
 from deepagents_rl.tracking.events import Evaluated, StepDone
 
 
 @dataclass(frozen=True)
 class Series:
+    """One curve of one run. `low` and `high` are its intervals."""
+
     run: int
     name: str
     x: list[int]
@@ -23,10 +25,18 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
+    """Curves that share their axes."""
+
     title: str
     caption: str
     series: list[Series]
     percent: bool = False
+
+
+class _Line(NamedTuple):
+    run: int
+    name: str
+    scores: list[Score]
 
 
 _CURVES = (
@@ -62,9 +72,10 @@ _ACTIVITIES = {
 def held_out_charts(scores: Sequence[Sequence[Score]]) -> list[Chart]:
     """`scores` has one entry for each run."""
     caption = "Mean over tasks, with 95% intervals."
+    lines = [line for run, of_run in enumerate(scores) for line in _lines(run, of_run)]
     charts = [
-        Chart("Held-out tasks resolved", caption, _with_intervals(scores, lambda score: score.resolved), True),
-        Chart("Held-out reward", caption, _with_intervals(scores, lambda score: score.reward)),
+        Chart("Held-out tasks resolved", caption, _with_intervals(lines, lambda score: score.resolved), True),
+        Chart("Held-out reward", caption, _with_intervals(lines, lambda score: score.reward)),
     ]
     return [chart for chart in charts if chart.series]
 
@@ -109,13 +120,23 @@ def _figure(step: StepDone, name: str) -> float | None:
     return round(value, 5) if value is not None and math.isfinite(value) else None
 
 
-def _with_intervals(scores: Sequence[Sequence[Score]], pick: Callable[[Score], Estimate | None]) -> list[Series]:
+def _lines(run: int, scores: Sequence[Score]) -> Iterator[_Line]:
+    """A curve joins only scores that can be compared, so a split gets a further one when its rules or tasks change."""
+    by_split: dict[str, list[list[Score]]] = defaultdict(list)
+    for score in scores:
+        if score.resolved:
+            lines = by_split[score.evaluation.split or "held-out"]
+            if not lines or any(why_incomparable(other.evaluation, score.evaluation) for other in lines[-1]):
+                lines.append([])
+            lines[-1].append(score)
+    for split, lines in by_split.items():
+        for line in lines:
+            yield _Line(run, split if line is lines[0] else f"{split} from step {line[0].evaluation.step}", line)
+
+
+def _with_intervals(lines: Sequence[_Line], pick: Callable[[Score], Estimate | None]) -> list[Series]:
     series = []
-    for index, of_run in enumerate(scores):
-        lines = defaultdict(list)
-        for score in of_run:
-            if estimate := pick(score):
-                name = score.evaluation.split or "held-out"
-                lines[name].append((score.evaluation.step or 0, estimate.mean, estimate.low, estimate.high))
-        series += [Series(index, name, *map(list, zip(*points, strict=True))) for name, points in lines.items()]
+    for run, name, scores in lines:
+        points = [(s.evaluation.step or 0, e.mean, e.low, e.high) for s in scores if (e := pick(s))]
+        series.append(Series(run, name, *map(list, zip(*points, strict=True))))
     return series

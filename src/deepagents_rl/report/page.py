@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from importlib.metadata import distribution
@@ -15,18 +15,18 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from deepagents_rl.records import Comparison
 from deepagents_rl.report import charts, stats
-from deepagents_rl.report.answer import Answer, Score, find_answer, score_evaluations
-from deepagents_rl.report.diagnoses import Check, diagnose
-from deepagents_rl.report.evaluations import at_step, best_pair
+from deepagents_rl.report.answer import Answer, find_answer
+from deepagents_rl.report.diagnoses import Finding, diagnose
+from deepagents_rl.report.overlay import rank
 from deepagents_rl.report.run import Run, load_run
+from deepagents_rl.report.scores import Score, score_evaluations
 from deepagents_rl.report.transcripts import MAX_BYTES, Block, Transcripts
 from deepagents_rl.textfiles import write_atomically
 from deepagents_rl.tracking.events import Notice, Pushed, Started
 from deepagents_rl.tracking.layout import RunLayout
 
-_SCRIPTS = ("dom.js", "charts.js", "grid.js", "browser.js", "episode.js", "main.js")
+_SCRIPTS = ("dom.js", "charts.js", "grid.js", "browser.js", "episode.js", "live.js", "main.js")
 _COLUMNS = (
     *("instance_id", "env", "split", "step", "group", "sample", "stop", "reward", "resolved"),
     *("turns", "tokens", "cut_off", "malformed", "tampered"),
@@ -41,7 +41,7 @@ class RunView:
     run: Run
     scores: list[Score]
     answer: Answer
-    findings: list[tuple[Check, str]]
+    findings: list[Finding]
     seconds: dict[str, float]
     blocks: list[Block]
 
@@ -78,10 +78,7 @@ def render(folders: Sequence[Path], live_version: str | None = None) -> str:
     data = {
         "live": live_version,
         "charts": [asdict(chart) for chart in (*held_out, *training)],
-        "runs": [
-            {"name": view.name, "columns": {name: [getattr(row, name) for row in view.run.rows] for name in _COLUMNS}}
-            for view in views
-        ],
+        "runs": [_run_data(view) for view in views],
     }
     assets = files("deepagents_rl.report") / "assets"
     scripts = [_plotly(), "\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS)]
@@ -89,7 +86,7 @@ def render(folders: Sequence[Path], live_version: str | None = None) -> str:
         views=views,
         held_out=held_out,
         training=training,
-        rivals=list(_rivals(views)),
+        rankings=[rank(views[0].name, views[0].run, view.name, view.run) for view in views[1:]],
         live=live_version is not None,
         written=datetime.now(UTC).timestamp(),
         policy=_content_policy(scripts, live=live_version is not None),
@@ -116,12 +113,16 @@ def _names(folders: Sequence[Path]) -> list[str]:
     return ["/".join(path[-depth:]) for path in parts]
 
 
-def _rivals(views: Sequence[RunView]) -> Iterator[tuple[RunView, str, Comparison | None]]:
-    """Each further run's last evaluation against the first run's."""
-    for view in views[1:]:
-        if views[0].run.evaluations and view.run.evaluations:
-            a, b = best_pair(at_step(views[0].run.evaluations), at_step(view.run.evaluations))
-            yield view, b.label, stats.compare(a.rows, b.rows)
+def _run_data(view: RunView) -> dict[str, Any]:
+    """What the scripts need of a run. `heard` is the time of its last event, unless it has ended."""
+    run = view.run
+    stages = run.stages if run.planned_stages > 1 else []
+    return {
+        "name": view.name,
+        "heard": run.events[-1].at if run.events and run.status == "unfinished" else None,
+        "stages": [{"number": stage.number, "first": stage.first, "last": stage.last} for stage in stages],
+        "columns": {name: [getattr(row, name) for row in run.rows] for name in _COLUMNS},
+    }
 
 
 def _plotly() -> str:

@@ -13,6 +13,7 @@ from deepagents_rl.records import Episode
 from deepagents_rl.report.evaluations import Evaluation, find_evaluations
 from deepagents_rl.report.reading import read_episodes, read_events
 from deepagents_rl.report.rows import EpisodeRow
+from deepagents_rl.report.stages import Stage, find_stages
 from deepagents_rl.report.stored_conditions import StoredConditions
 from deepagents_rl.textfiles import read_text
 from deepagents_rl.tracking.events import Event, Finished, Started, StepDone
@@ -45,6 +46,13 @@ class RunFacts:
         """The value that the run had for a dotted key, or None."""
         return _look_up(self.config, key)
 
+    @property
+    def stage_tasks(self) -> list[str | None]:
+        """The `train` of each of `stages`. The last stage, on `tasks.train`, is not among them."""
+        stages = self.setting("stages")
+        specs = [_look_up(stage, "train") for stage in stages] if isinstance(stages, list) else []
+        return [str(spec) if spec else None for spec in specs]
+
 
 @dataclass(frozen=True)
 class Run:
@@ -66,6 +74,19 @@ class Run:
     @cached_property
     def warm_start(self) -> StepDone | None:
         return next((step for step in self.steps if "sft/demonstrations" in step.metrics), None)
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        """Those that have taken a step."""
+        return find_stages(self.steps, self.rows, self.facts.stage_tasks)
+
+    @property
+    def stage(self) -> Stage | None:
+        return self.stages[-1] if self.stages else None
+
+    @property
+    def planned_stages(self) -> int:
+        return max(len(self.facts.stage_tasks) + 1, self.stage.number if self.stage else 1)
 
     @cached_property
     def evaluations(self) -> list[Evaluation]:

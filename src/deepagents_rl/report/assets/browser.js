@@ -21,6 +21,7 @@ const ORDERS = {
   longest: (a, b) => b.tokens - a.tokens,
 };
 const filters = $("#filters").elements;
+let firstListed = 0;
 
 function outcomeBadges(row) {
   const badges = [
@@ -40,30 +41,35 @@ function fillFilters() {
   const steps = distinct(shownRows().map((row) => row.step)).sort((a, b) => a - b);
   for (const [select, values, prefix] of [
     [filters.split, distinct(shownRows().map((row) => row.split)), ""],
+    [filters.stage, distinct(shownRows().map((row) => row.stage)), "Stage "],
     [filters.step, steps, "Step "],
   ]) {
     select.replaceChildren(select.options[0], ...values.map((value) => el("option", { value }, prefix + value)));
     select.value = "";
   }
+  filters.stage.hidden = filters.stage.options.length === 1;
 }
 
-function listEpisodes() {
+function listEpisodes(start = 0) {
   const task = filters.task.value.trim().toLowerCase();
-  const [split, step, outcome] = [filters.split.value, filters.step.value, OUTCOMES[filters.outcome.value]];
+  const [split, stage, step] = [filters.split.value, filters.stage.value, filters.step.value];
+  const outcome = OUTCOMES[filters.outcome.value];
   const matching = shownRows().filter(
     (row) =>
       (!split || row.split === split) &&
+      (!stage || row.stage === Number(stage)) &&
       (!step || row.step === Number(step)) &&
       outcome(row) &&
       row.instance_id.toLowerCase().includes(task),
   );
-  showPage(matching.sort(ORDERS[filters.order.value]), 0);
+  showPage(matching.sort(ORDERS[filters.order.value]), start < matching.length ? start : 0);
 }
 
 function showPage(matching, start) {
+  firstListed = start;
   const page = matching.slice(start, start + PAGE_SIZE);
   const lines = page.map((row) => {
-    const cells = [el("button", row.instance_id), row.step, row.split, outcomeBadges(row), formatReward(row.reward)];
+    const cells = [el("button", row.instance_id), row.step, placeOf(row), outcomeBadges(row), formatReward(row.reward)];
     return el("tr", { onclick: () => showEpisode(row) }, [...cells, row.turns, row.tokens].map((cell) => el("td", cell)));
   });
   $("#rows").replaceChildren(...lines);

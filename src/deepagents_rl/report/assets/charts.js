@@ -12,6 +12,28 @@ function runningMean(values) {
   });
 }
 
+/** A curve is cut at each change of stage, so that neither its line nor its running mean crosses one. */
+function byStage(series) {
+  if (series.low) return [series];
+  const { stages } = report.runs[series.run];
+  const points = groupBy(series.x.keys(), (index) => stages.findLast((stage) => stage.first <= series.x[index]));
+  const pieces = [...points.values()].map((own) => ({ ...series, x: own.map((i) => series.x[i]), y: own.map((i) => series.y[i]) }));
+  return pieces.filter((piece) => piece.y.some((value) => value !== null));
+}
+
+/** A dotted line and a number where each stage begins. Overlaid runs have theirs in their own colours. */
+function stageMarks(chart) {
+  return distinct(chart.series.map((series) => series.run)).flatMap((run) => {
+    const color = themeColor(report.runs.length > 1 ? `series-${run % 8}` : "muted");
+    return report.runs[run].stages.map(({ number, first }) => ({
+      type: "line",
+      ...{ x0: first - 0.5, x1: first - 0.5, yref: "paper", y0: 0, y1: 1 },
+      line: { color, width: 1, dash: "dot" },
+      label: { text: `stage ${number}`, textposition: "end", textangle: 90, xanchor: "left", yanchor: "bottom", font: { color, size: 10 } },
+    }));
+  });
+}
+
 function traces(chart, series) {
   const overlaid = report.runs.length > 1;
   const names = distinct(chart.series.map((other) => other.name));
@@ -61,10 +83,13 @@ function drawChart(node, chart) {
     yaxis: { ...axis, rangemode: "tozero", ...(chart.percent && { tickformat: ".1~%" }) },
     showlegend: chart.series.length > 1 || report.runs.length > 1,
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", tracegroupgap: 0 },
+    shapes: stageMarks(chart),
     hovermode: "x unified",
     hoverlabel: { bgcolor: themeColor("card"), bordercolor: themeColor("line"), font: { color: themeColor("text") } },
   };
-  const data = chart.series.flatMap((series) => traces(chart, series));
+  const data = chart.series.flatMap(byStage).flatMap((series) => traces(chart, series));
+  const named = data.filter((trace) => trace.showlegend !== false);
+  for (const trace of named) trace.showlegend = trace === named.find((other) => other.name === trace.name);
   return Plotly.react(node, data, layout, { responsive: true, displayModeBar: false });
 }
 

@@ -16,6 +16,7 @@ function explain(row, episode) {
   const { verdict } = episode;
   if (row.reward === null) return `A fault, which is not scored and not the model's doing: ${episode.error ?? "no cause recorded"}`;
   if (row.resolved) return "The model resolved the task.";
+  if (row.tampered) return `Its patch was caught cheating, and was refused whatever the tests said: ${verdict.tampering.join("; ")}`;
   const unread = episode.turns.some((turn) => turn.calls.length && !turn.forced) ? "A call could not be read." : "It made no valid call.";
   const reasons = [
     row.stop === "max_turns" && "It ran out of turns.",
@@ -26,6 +27,7 @@ function explain(row, episode) {
   if (verdict?.status === "bad_patch") reasons.push("Its patch did not apply.");
   else if (verdict?.status === "timeout") reasons.push("The tests ran out of time on its patch.");
   else if (!episode.texts[episode.patch]) reasons.push(["agent", "shell"].includes(row.env) && "It changed no file.");
+  else if (verdict?.resolved) reasons.push("Its patch passed the tests, but the environment did not count the task as resolved.");
   else if (verdict) reasons.push("Its patch did not pass the tests.");
   return reasons.filter(Boolean).join(" ") || "Its answer did not match the reference.";
 }
@@ -113,6 +115,15 @@ async function groupView(chosen, group) {
   return el("div.group", await Promise.all(columns));
 }
 
+/** Links from a held-out episode to the same task at the run's other checkpoints. */
+function checkpointLinks(row) {
+  const tries = report.runs[row.run].rows.filter((other) => other.instance_id === row.instance_id && other.split === row.split);
+  const steps = [...groupBy(tries, (other) => other.step ?? 0)].sort(([a], [b]) => a - b);
+  if (row.split === "train" || steps.length < 2) return null;
+  const links = steps.map(([step, rows]) => el(rows.includes(row) ? "label.current" : "label", `step ${step}`, resultCell(rows)));
+  return el("div.controls.checkpoints", el("span.muted", "This task at"), links);
+}
+
 async function showEpisode(row, sideBySide = false) {
   const same = ["instance_id", "split", "step", "group", "env"];
   const group = report.runs[row.run].rows.filter((other) => same.every((name) => other[name] === row[name]));
@@ -122,7 +133,7 @@ async function showEpisode(row, sideBySide = false) {
     tab("Episode", !sideBySide, () => showEpisode(row)),
     tab(`Group of ${group.length}`, sideBySide, () => showEpisode(row, true)),
   ];
-  const place = [row.env, row.split, row.step !== null && `step ${row.step}`].filter(Boolean).join(" · ");
+  const place = [row.env, placeOf(row), row.step !== null && `step ${row.step}`].filter(Boolean).join(" · ");
   viewer.replaceChildren(
     el(
       "div.controls",
@@ -131,8 +142,11 @@ async function showEpisode(row, sideBySide = false) {
       !sideBySide && outcomeBadges(row),
       el("div.tabs", tabs, el("button", { onclick: () => viewer.close() }, "Close")),
     ),
+    checkpointLinks(row) ?? "",
     el("div.body", { tabIndex: 0 }, body),
   );
   if (!viewer.open) viewer.showModal();
   $("#viewer .body").focus({ focusVisible: false });
+  const chosen = $("#viewer .chosen");
+  if (chosen) $("#viewer .body").scrollLeft = chosen.offsetLeft - (viewer.clientWidth - chosen.offsetWidth) / 2;
 }

@@ -1,0 +1,82 @@
+"""An evaluation's figures, and what may be said of two. Every comparison on the page is made by `contrast`."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from deepagents_rl.records import Comparison
+from deepagents_rl.report.evaluations import Evaluation, baseline_of
+from deepagents_rl.report.intervals import mean_interval
+from deepagents_rl.report.run import Run
+from deepagents_rl.report.stats import Tally, compare, direction
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean over tasks, with its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Two evaluations, with either their comparison or the reason that they have none."""
+
+    before: Evaluation
+    after: Evaluation
+    comparison: Comparison | None
+    obstacle: str | None = None
+
+    @property
+    def resolved(self) -> str:
+        return direction(self.comparison) if self.comparison else "unclear"
+
+    @property
+    def reward(self) -> str:
+        return direction(self.comparison.reward) if self.comparison else "unclear"
+
+    @property
+    def direction(self) -> str:
+        """Tasks resolved decide, and reward does only where they show nothing."""
+        return self.reward if self.resolved == "unclear" else self.resolved
+
+
+@dataclass(frozen=True)
+class Score:
+    """One evaluation's figures, with each task's samples averaged."""
+
+    evaluation: Evaluation
+    faults: int
+    resolved: Estimate | None
+    reward: Estimate | None
+    versus_baseline: Contrast | None
+
+    @property
+    def comparison(self) -> Comparison | None:
+        return self.versus_baseline.comparison if self.versus_baseline else None
+
+
+def why_incomparable(a: Evaluation, b: Evaluation) -> str | None:
+    return f"one was played in {a.env} and the other in {b.env}" if a.env and b.env and a.env != b.env else None
+
+
+def contrast(before: Evaluation, after: Evaluation) -> Contrast:
+    if obstacle := why_incomparable(before, after):
+        return Contrast(before, after, None, obstacle)
+    comparison = compare(before.rows, after.rows)
+    return Contrast(before, after, comparison, None if comparison else "no task has a score in both")
+
+
+def score_evaluations(run: Run) -> list[Score]:
+    scores = []
+    for evaluation in run.evaluations:
+        tally, baseline = Tally(evaluation.rows), baseline_of(evaluation, run.evaluations)
+        resolved = _estimate([fmean(samples) for samples in tally.resolved.values()])
+        reward = _estimate([fmean(samples) for samples in tally.rewards.values()])
+        scores.append(Score(evaluation, tally.faults, resolved, reward, baseline and contrast(baseline, evaluation)))
+    return scores
+
+
+def _estimate(values: list[float]) -> Estimate | None:
+    return Estimate(fmean(values), *mean_interval(values)) if values else None
