@@ -7,6 +7,7 @@ import tomli_w
 
 from deepagents_rl.config import Config
 from deepagents_rl.records import Episode, Message, Status, ToolCall, Turn, Verdict
+from deepagents_rl.tracking.conditions import Conditions
 from deepagents_rl.tracking.events import Finished, Started, StepDone
 from deepagents_rl.tracking.layout import RunLayout
 from deepagents_rl.tracking.summary import evaluation, rollout_metrics
@@ -64,6 +65,13 @@ def episode(task="task", reward=0.0, **fields):
 
 def held_out(step, solved, n=20, split="eval", **fields):
     return [episode(f"{split}-{i}", float(i < solved), step=step, split=split, **fields) for i in range(n)]
+
+
+def evaluated(step, episodes, rules=None, **fields):
+    """The event that records what these held-out episodes were played under."""
+    tasks = {episode.instance_id: "digest" for episode in episodes}
+    conditions = Conditions(**{"run_id": "0", "rules": rules or {}, "tasks": tasks} | fields)
+    return evaluation(step, episodes[0].split, episodes, conditions)
 
 
 def group(step, rewards, **fields):
@@ -127,5 +135,5 @@ def learning_run(folder, steps=40, groups=2, gain=0.5, seed=0, dress=lambda epis
             if due:
                 played = [play(f"{split}-{i}", step, split=split, group=i) for i in range(n)]
                 episodes += played
-                events.append(evaluation(step, split, played).replace(seconds=2.0 * n))
+                events.append(evaluated(step, played).replace(seconds=2.0 * n))
     return write_run(folder, episodes, [*events, Finished(step=steps)])

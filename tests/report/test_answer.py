@@ -4,7 +4,7 @@ from deepagents_rl.report.answer import find_answer
 from deepagents_rl.report.charts import time_split
 from deepagents_rl.report.run import load_run
 from deepagents_rl.report.scores import score_evaluations
-from tests.report.runs import episode, group, held_out, step_event, write_run
+from tests.report.runs import episode, evaluated, group, held_out, step_event, write_run
 
 WARM_START = step_event(1, metrics={"sft/demonstrations": 50}, seconds={"total": 90})
 TEST_GAIN = held_out(0, 2, split="test") + held_out(5, 12, split="test")
@@ -93,6 +93,15 @@ def test_a_loss_of_reward_alone_is_called_that(tmp_path):
 def test_chance_dips_and_a_lucky_checkpoint_do_not_spoil_a_gain(tmp_path):
     assert answer(tmp_path, TEST_GAIN + held_out(0, 5) + held_out(3, 15) + held_out(5, 3))[0] == "better"
     assert others(tmp_path) == {"on the eval tasks from step 0 to step 5": -10}
+
+
+def test_a_lone_score_says_what_it_covers_and_why_it_stands_alone(tmp_path):
+    before, after = held_out(0, 2), held_out(5, 12)
+    events = [evaluated(0, before, {"env.max_turns": 8}), evaluated(5, after, {"env.max_turns": 30})]
+    run = load_run(write_run(tmp_path, before + held_out(0, 1, split="test") + after[:15], events))
+    found = find_answer(run, score_evaluations(run))
+    assert (found.tone, found.headline) == ("none", "Resolved 80.0% of 15 held-out tasks")
+    assert "on 15 of 20 tasks (unfinished" in found.caveats[0] and "env.max_turns (8 -> 30)" in found.caveats[1]
 
 
 def test_an_outage_in_the_last_evaluation_is_no_collapse(tmp_path):

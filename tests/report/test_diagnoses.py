@@ -10,6 +10,7 @@ from deepagents_rl.grading.client import RemoteGrader
 from deepagents_rl.records import Turn, Verdict
 from deepagents_rl.report.diagnoses import CHECKS, diagnose
 from deepagents_rl.report.run import load_run
+from deepagents_rl.tracking.layout import RunLayout
 from tests.grading.service.in_process import TASK
 from tests.report.runs import PATCH, TURNS, group, held_out, learning_run, staged_run, step_event, write_run
 
@@ -98,6 +99,18 @@ def test_easy_tasks_in_one_stage_say_nothing_of_the_next(tmp_path):
 
 def test_a_change_of_stage_in_one_environment_is_no_rise_in_reward(tmp_path):
     assert diagnose(load_run(staged_run(tmp_path, FIRST, [[0, 0.1]] * 6, [[0.3, 0.5]] * 6))) == []
+
+
+def test_a_resume_under_another_reward_is_no_rise_in_reward(tmp_path):
+    log = events(lambda step: {"train/stage": 0, "train/rule_changes": step // 7})
+    episodes = steps(lambda step: [0, 0.1] if step < 7 else [0.3, 0.5])
+    RunLayout(tmp_path).earlier_config(1, 6).write_text('tasks.train = "old.jsonl"')
+    run = load_run(write_run(tmp_path, episodes, log, tasks={"train": "new.jsonl"}))
+    assert diagnose(run) == []
+    assert [(s.number, s.first, s.continued, s.tasks) for s in run.stages] == [
+        (1, 1, False, "old.jsonl"),
+        (1, 7, True, "new.jsonl"),
+    ]
 
 
 def test_advice_names_the_tasks_that_the_stage_plays(tmp_path):

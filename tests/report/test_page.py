@@ -1,6 +1,7 @@
 """The report as its reader meets it, in a real browser."""
 
 import time
+from itertools import chain
 
 import pytest
 
@@ -137,6 +138,26 @@ def test_a_clear_loss_is_on_a_phones_first_screen(page, tmp_path):
     assert page.inner_text(".contrasts .worse >> nth=0") == "\N{MINUS SIGN}60.0 points"
 
 
+def test_scores_under_other_rules_are_not_compared_or_joined_and_a_subset_says_so(page, tmp_path):
+    shaped, task = {"reward.preset": "shaped", "env.max_turns": 8}, {"reward.preset": "task", "env.max_turns": 8}
+    played = {0: shaped, 2: shaped, 4: task, 6: task | {"env.max_turns": 30}}
+    episodes = {step: runs.held_out(step, 3 * step) for step in played}
+    subset = {"cannot be graded here": 57}
+    events = [runs.evaluated(step, episodes[step], rules, left_out=subset) for step, rules in played.items()]
+    load(page, write_report(runs.write_run(tmp_path, chain(*episodes.values()), events)).as_uri())
+    first_screen = page.inner_text(".answer")
+    assert "Step 4 against step 0" in first_screen and "Rewards are not compared" in first_screen
+    assert page.locator(".figure h3").all_inner_texts() == ["Tasks resolved"]
+    assert "cannot be compared, as they were played under different rules: env.max_turns (8 -> 30)" in first_screen
+    assert curves(page, "Held-out tasks resolved")[1:] == [[0, 2, 4], [6]]  # after the band of intervals
+    assert curves(page, "Held-out reward") == [[0, 2], [4], [6]]
+    note = "on 20 of 77 tasks (57 cannot be graded here)"
+    assert note in page.inner_text("h1 + .caveats")
+    assert [note in remark for remark in page.locator(".remark").all_inner_texts()] == [True] * 4
+    page.locator(".chart >> nth=0 >> .point >> nth=1").hover(force=True)
+    assert "57 cannot be graded here" in page.locator(".hoverlayer .legend").text_content()
+
+
 def test_stages_are_marked_and_kept_apart(page, tmp_path):
     run = runs.staged_run(tmp_path, [[0, 0.5]] * 2, [[1] * 4] * 3, [[0] * 4] * 3, stop="max_tokens")
     load(page, write_report(run).as_uri())
@@ -148,13 +169,13 @@ def test_stages_are_marked_and_kept_apart(page, tmp_path):
     ]
     assert curves(page, "Training reward") == [[1, 2], [3, 4, 5], [6, 7, 8]]
     assert page.locator(".chart >> nth=0 >> .shape-label-text").all_text_contents() == ["stage 1", "stage 2", "stage 3"]
-    assert "in stage 3" in page.inner_text(".finding h3") and "already solves" not in page.inner_text("main")
+    assert "stage 3" in page.inner_text(".finding h3") and "already solves" not in page.inner_text("main")
     page.click("#grid-splits >> text=train, stage 2")
     assert page.locator("#grid .cell").count() == page.locator("#grid .cell.resolved").count() == 3
-    page.select_option("[name=stage]", "1")
+    page.select_option("[name=stage]", "stage 1")
     assert page.inner_text("#count") == "1 to 4 of 4"
     page.click("text=Show them")
-    assert page.input_value("[name=stage]") == "3" and page.inner_text("#count") == "1 to 12 of 12"
+    assert page.input_value("[name=stage]") == "stage 3" and page.inner_text("#count") == "1 to 12 of 12"
 
 
 def test_episodes_on_a_phone(page, tmp_path):

@@ -25,6 +25,13 @@ class Answer:
     others: tuple[tuple[str, Contrast], ...] = ()
     """The further comparisons that bear on the headline, each with the words that say which it is."""
 
+    @property
+    def caveats(self) -> Sequence[str]:
+        """What the headline's figure leaves out, or includes beside the model's own change."""
+        if not self.score:
+            return ()
+        return self.score.comparison.notes if self.score.comparison else self.score.remarks
+
 
 def find_answer(run: Run, scores: Sequence[Score]) -> Answer:
     """From the last comparison on `test` if there is one, else on `eval`. It never picks the best checkpoint."""
@@ -32,7 +39,7 @@ def find_answer(run: Run, scores: Sequence[Score]) -> Answer:
     if not scored:
         why = "Every held-out episode ended in a fault." if scores else "The run has not finished an evaluation."
         return Answer("none", "No held-out result yet", (why,))
-    score = max(reversed(scored), key=lambda score: (bool(score.comparison), score.evaluation.split == "test"))
+    score = max(reversed(scored), key=_weight)
     notes = []
     if (scores[-1].evaluation.step or 0) > (score.evaluation.step or 0):
         notes.append(f"The run has gone on since, and evaluated step {scores[-1].evaluation.step}.")
@@ -48,6 +55,10 @@ def find_answer(run: Run, scores: Sequence[Score]) -> Answer:
     others = tuple(_others(run, score.versus_baseline))
     tone, headline = _headline(score.versus_baseline, score.comparison, others)
     return Answer(tone, headline, (_basis(run, score.versus_baseline, score.comparison.n), *notes), score, others)
+
+
+def _weight(score: Score) -> tuple[bool, bool, bool]:
+    return bool(score.comparison), bool(score.versus_baseline), score.evaluation.split == "test"
 
 
 def _others(run: Run, main: Contrast) -> Iterator[tuple[str, Contrast]]:
@@ -100,8 +111,8 @@ def _basis(run: Run, main: Contrast, n: int) -> str:
 def _alone(score: Score, notes: list[str]) -> Answer:
     evaluation = score.evaluation
     basis = f"One evaluation, of the {evaluation.label}, with no baseline to compare it with yet."
-    if versus := score.versus_baseline:
-        basis = f"These are the {evaluation.label}, which cannot be compared with the baseline: {versus.obstacle}."
+    if score.versus_baseline:
+        basis = f"These are the {evaluation.label}."
     samples = min(map(len, Tally(evaluation.rows).resolved.values()))
     if samples > 1:
         notes.append(f"pass@{samples} is {pass_at_k(evaluation.rows, samples):.1%}.")

@@ -2,18 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from itertools import product
+from typing import Any
 
+from deepagents_rl.report.comparing import changed_tasks, compare_evaluations
 from deepagents_rl.report.run import Run
-from deepagents_rl.report.scores import Estimate, Score, why_incomparable
+from deepagents_rl.report.scores import Score
 from deepagents_rl.tracking.events import Evaluated, StepDone
 
 
 @dataclass(frozen=True)
 class Series:
-    """One curve of one run. `low` and `high` are its intervals."""
+    """One curve of one run. A held-out curve has an interval and a coverage for each point."""
 
     run: int
     name: str
@@ -21,6 +23,7 @@ class Series:
     y: list[float | None]
     low: list[float] | None = None
     high: list[float] | None = None
+    coverage: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,6 @@ class Chart:
     caption: str
     series: list[Series]
     percent: bool = False
-
-
-class _Line(NamedTuple):
-    run: int
-    name: str
-    scores: list[Score]
 
 
 _CURVES = (
@@ -70,14 +67,25 @@ _ACTIVITIES = {
 
 
 def held_out_charts(scores: Sequence[Sequence[Score]]) -> list[Chart]:
-    """`scores` has one entry for each run."""
-    caption = "Mean over tasks, with 95% intervals."
-    lines = [line for run, of_run in enumerate(scores) for line in _lines(run, of_run)]
-    charts = [
-        Chart("Held-out tasks resolved", caption, _with_intervals(lines, lambda score: score.resolved), True),
-        Chart("Held-out reward", caption, _with_intervals(lines, lambda score: score.reward)),
-    ]
-    return [chart for chart in charts if chart.series]
+    """`scores` has one entry for each run. Runs that cannot be compared never share a chart."""
+    scored = {run: own for run, every in enumerate(scores) if (own := [score for score in every if score.resolved])}
+    charts = []
+    for title, measure in (("Held-out tasks resolved", "resolved"), ("Held-out reward", "reward")):
+        groups: list[list[int]] = []
+        for run, own in scored.items():
+            if group := next((runs for runs in groups if _end_alike(scored[runs[0]], own, measure)), None):
+                group.append(run)
+            else:
+                groups.append([run])
+        for group in groups:
+            series = [line for run in group for line in _held_out_series(run, scored[run], measure)]
+            caption = "Mean over tasks, with 95% intervals."
+            if any(any(line.coverage or ()) for line in series):
+                caption += " A hollow point covers only part of its task set, and says which when you point at it."
+            if len(groups) > 1:
+                caption += " Runs that cannot be compared have separate charts."
+            charts.append(Chart(title, caption, series, percent=measure == "resolved"))
+    return charts
 
 
 def training_charts(runs: Sequence[Run]) -> list[Chart]:
@@ -120,23 +128,34 @@ def _figure(step: StepDone, name: str) -> float | None:
     return round(value, 5) if value is not None and math.isfinite(value) else None
 
 
-def _lines(run: int, scores: Sequence[Score]) -> Iterator[_Line]:
-    """A curve joins only scores that can be compared, so a split gets a further one when its rules or tasks change."""
+def _held_out_series(run: int, scores: Sequence[Score], measure: str) -> Iterator[Series]:
+    """A curve for each split, and a further one each time that the split's rules or tasks change."""
     by_split: dict[str, list[list[Score]]] = defaultdict(list)
     for score in scores:
-        if score.resolved:
-            lines = by_split[score.evaluation.split or "held-out"]
-            if not lines or any(why_incomparable(other.evaluation, score.evaluation) for other in lines[-1]):
-                lines.append([])
-            lines[-1].append(score)
+        lines = by_split[score.evaluation.split or "held-out"]
+        if not (lines and _same_tasks(lines[-1][-1], score) and _comparable(lines[-1][-1], score, measure)):
+            lines.append([])
+        lines[-1].append(score)
     for split, lines in by_split.items():
         for line in lines:
-            yield _Line(run, split if line is lines[0] else f"{split} from step {line[0].evaluation.step}", line)
+            name = split if line is lines[0] else f"{split} from step {line[0].evaluation.step}"
+            points = [(s.evaluation.step or 0, *astuple(getattr(s, measure)), s.evaluation.coverage) for s in line]
+            yield Series(run, name, *map(list, zip(*points, strict=True)))
 
 
-def _with_intervals(lines: Sequence[_Line], pick: Callable[[Score], Estimate | None]) -> list[Series]:
-    series = []
-    for run, name, scores in lines:
-        points = [(s.evaluation.step or 0, e.mean, e.low, e.high) for s in scores if (e := pick(s))]
-        series.append(Series(run, name, *map(list, zip(*points, strict=True))))
-    return series
+def _same_tasks(a: Score, b: Score) -> bool:
+    """A comparison can keep to the tasks that two scores share, but a point on a curve is the mean of all its own."""
+    return a.evaluation.tasks == b.evaluation.tasks and not changed_tasks(
+        a.evaluation.conditions, b.evaluation.conditions
+    )
+
+
+def _comparable(a: Score, b: Score, measure: str) -> bool:
+    comparison = compare_evaluations(a.evaluation, b.evaluation)
+    return comparison is not None and (measure == "resolved" or comparison.reward is not None)
+
+
+def _end_alike(a: Sequence[Score], b: Sequence[Score], measure: str) -> bool:
+    """Whether two runs' last scores can be compared on some split."""
+    lasts = ({score.evaluation.split: score for score in scores}.values() for scores in (a, b))
+    return any(_comparable(first, second, measure) for first, second in product(*lasts))

@@ -36,7 +36,7 @@ class Finding:
     evidence: str
     advice: Sequence[Advice]
     stage: Stage | None = None
-    """Where the evidence comes from, if not from the whole run."""
+    """The latest stage, unless the evidence comes from the whole run."""
     flag: str | None = None
     """The episode browser's filter that shows the evidence."""
 
@@ -54,9 +54,9 @@ def _recent(run: Run) -> list[EpisodeRow]:
 
 def _on_tasks(stage: Stage, text: str) -> Advice:
     """Advice on whichever setting names the stage's tasks."""
-    if stage.own_tasks:
-        return Advice("stages.train", f"For stage {stage.number}: {text[0].lower()}{text[1:]}", stage.own_tasks)
-    return Advice("tasks.train", text)
+    if stage.setting == "tasks.train":
+        return Advice(stage.setting, text)
+    return Advice(stage.setting, f"For stage {stage.number}: {text[0].lower()}{text[1:]}", str(stage.tasks))
 
 
 def _no_signal(run: Run) -> Finding | None:

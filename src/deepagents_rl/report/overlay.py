@@ -29,9 +29,9 @@ def rank(first_name: str, first: Run, name: str, run: Run) -> Ranking:
     pairs = [contrast(*pair) for pair in product(a, b) if pair[0].tasks & pair[1].tasks]
     main = max(reversed(pairs), key=lambda pair: pair.comparison.n if pair.comparison else 0, default=None)
     if not (main and (c := main.comparison)):
-        return Ranking("none", apart, f"The reason: {(main or contrast(*best_pair(a, b))).obstacle}.")
+        return Ranking("none", apart, f"That is because {(main or contrast(*best_pair(a, b))).obstacle}.")
 
-    contrasts = tuple((f"{name}'s {p.after.label} against {first_name}'s {p.before.label}", p) for p in pairs)
+    contrasts = tuple((f"From {first_name}'s {p.before.label} to {name}'s {p.after.label}", p) for p in pairs)
     tasks = f"{c.n} {main.after.split or main.before.split or 'held-out'} task{'s' * (c.n != 1)}"
     note = f"Of {tasks}, {name} resolves {c.resolved_b:.1%} and {first_name} {c.resolved_a:.1%}"
     if {"better", "worse"} <= {pair.direction for pair in pairs}:

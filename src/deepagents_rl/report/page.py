@@ -21,6 +21,7 @@ from deepagents_rl.report.diagnoses import Finding, diagnose
 from deepagents_rl.report.overlay import rank
 from deepagents_rl.report.run import Run, load_run
 from deepagents_rl.report.scores import Score, score_evaluations
+from deepagents_rl.report.stages import Stage
 from deepagents_rl.report.transcripts import MAX_BYTES, Block, Transcripts
 from deepagents_rl.textfiles import write_atomically
 from deepagents_rl.tracking.events import Notice, Pushed, Started
@@ -54,6 +55,14 @@ class RunView:
         notices = [(event.step, event.message) for event in self.run.of_kind(Notice)]
         notices += [(push.step, f"Not pushed: {push.error}") for push in self.run.of_kind(Pushed) if push.error]
         return sorted(notices, key=lambda notice: notice[0])
+
+    @property
+    def stages(self) -> list[tuple[str, Stage]]:
+        """Each with its name on the page. There are none to mark in a run of one stage whose rules never changed."""
+        if self.run.planned_stages > 1:
+            return [(f"stage {s.number}{', new settings' * s.continued}", s) for s in self.run.stages]
+        names = ["new settings" if stage.continued else "first settings" for stage in self.run.stages]
+        return list(zip(names, self.run.stages, strict=True)) if len(names) > 1 else []
 
     @property
     def without_text(self) -> int:
@@ -116,11 +125,10 @@ def _names(folders: Sequence[Path]) -> list[str]:
 def _run_data(view: RunView) -> dict[str, Any]:
     """What the scripts need of a run. `heard` is the time of its last event, unless it has ended."""
     run = view.run
-    stages = run.stages if run.planned_stages > 1 else []
     return {
         "name": view.name,
         "heard": run.events[-1].at if run.events and run.status == "unfinished" else None,
-        "stages": [{"number": stage.number, "first": stage.first, "last": stage.last} for stage in stages],
+        "stages": [{"name": name, "first": stage.first, "last": stage.last} for name, stage in view.stages],
         "columns": {name: [getattr(row, name) for row in run.rows] for name in _COLUMNS},
     }
 

@@ -31,6 +31,8 @@ class RunFacts:
     name: str
     model: str | None
     config: dict[str, Any]
+    earlier: tuple[tuple[int, dict[str, Any]], ...] = ()
+    """The configs that resumes replaced, oldest first, each with the last step that it held for."""
 
     @classmethod
     def read(cls, folder: Path) -> "RunFacts":
@@ -40,18 +42,24 @@ class RunFacts:
             raise InputError(f"{layout.manifest}: format version {version} is unknown here. Upgrade deepagents-rl.")
         config = _optional(layout.config, tomllib.loads)
         model = _optional(layout.resolved_model, json.loads).get("id") or _look_up(config, "model.id")
-        return cls(folder.resolve().name, str(model) if model else None, config)
+        earlier = tuple(
+            (int(step), _optional(path, tomllib.loads))
+            for path in layout.earlier_configs()
+            if (step := path.stem.rpartition("-")[2]).isdecimal()
+        )
+        return cls(folder.resolve().name, str(model) if model else None, config, earlier)
 
     def setting(self, key: str) -> object:
         """The value that the run had for a dotted key, or None."""
         return _look_up(self.config, key)
 
-    @property
-    def stage_tasks(self) -> list[str | None]:
-        """The `train` of each of `stages`. The last stage, on `tasks.train`, is not among them."""
-        stages = self.setting("stages")
-        specs = [_look_up(stage, "train") for stage in stages] if isinstance(stages, list) else []
-        return [str(spec) if spec else None for spec in specs]
+    def stage_tasks(self, index: int, step: int) -> tuple[str, object]:
+        """The key and value of the setting that named a stage's tasks at a step."""
+        config = next((config for until, config in self.earlier if step <= until), self.config)
+        stages = _early_stages(config)
+        if index < len(stages) and (own := _look_up(stages[index], "train")):
+            return "stages.train", own
+        return "tasks.train", _look_up(config, "tasks.train")
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,7 @@ class Run:
 
     @property
     def planned_stages(self) -> int:
-        return max(len(self.facts.stage_tasks) + 1, self.stage.number if self.stage else 1)
+        return max(len(_early_stages(self.facts.config)) + 1, self.stage.number if self.stage else 1)
 
     @cached_property
     def evaluations(self) -> list[Evaluation]:
@@ -131,6 +139,10 @@ def _optional(path: Path, parse: Callable[[str], object]) -> dict[str, Any]:
     except (InputError, ValueError):
         return {}
     return content if isinstance(content, dict) else {}
+
+
+def _early_stages(config: dict[str, Any]) -> list[object]:
+    return stages if isinstance(stages := config.get("stages"), list) else []
 
 
 def _look_up(config: object, key: str) -> object:

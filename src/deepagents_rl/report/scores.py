@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from deepagents_rl.records import Comparison
+from deepagents_rl.report.comparing import changed_rules, compare_evaluations, why_not_comparable
 from deepagents_rl.report.evaluations import Evaluation, baseline_of
 from deepagents_rl.report.intervals import mean_interval
 from deepagents_rl.report.run import Run
-from deepagents_rl.report.stats import Tally, compare, direction
+from deepagents_rl.report.stats import Tally, direction
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Contrast:
     before: Evaluation
     after: Evaluation
     comparison: Comparison | None
-    obstacle: str | None = None
+    obstacle: str | None
+    """A clause that can follow `cannot be compared, as`."""
 
     @property
     def resolved(self) -> str:
@@ -34,7 +36,7 @@ class Contrast:
 
     @property
     def reward(self) -> str:
-        return direction(self.comparison.reward) if self.comparison else "unclear"
+        return direction(self.comparison.reward) if self.comparison and self.comparison.reward else "unclear"
 
     @property
     def direction(self) -> str:
@@ -56,16 +58,20 @@ class Score:
     def comparison(self) -> Comparison | None:
         return self.versus_baseline.comparison if self.versus_baseline else None
 
-
-def why_incomparable(a: Evaluation, b: Evaluation) -> str | None:
-    return f"one was played in {a.env} and the other in {b.env}" if a.env and b.env and a.env != b.env else None
+    @property
+    def remarks(self) -> list[str]:
+        """What a reader must know before setting this score beside the baseline's."""
+        remarks = [f"Scored {self.evaluation.coverage}."] if self.evaluation.coverage else []
+        if (versus := self.versus_baseline) and self.resolved:
+            if versus.obstacle:
+                remarks.append(f"It and the baseline cannot be compared, as {versus.obstacle}.")
+            elif changes := changed_rules(versus.before.conditions, self.evaluation.conditions):
+                remarks.append(f"Changed since the baseline: {', '.join(map(str, changes))}.")
+        return remarks
 
 
 def contrast(before: Evaluation, after: Evaluation) -> Contrast:
-    if obstacle := why_incomparable(before, after):
-        return Contrast(before, after, None, obstacle)
-    comparison = compare(before.rows, after.rows)
-    return Contrast(before, after, comparison, None if comparison else "no task has a score in both")
+    return Contrast(before, after, compare_evaluations(before, after), why_not_comparable(before, after))
 
 
 def score_evaluations(run: Run) -> list[Score]:

@@ -1,7 +1,7 @@
 """A run's training steps, divided into its stages. Rewards in one stage say nothing about those in another."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
@@ -12,13 +12,19 @@ from deepagents_rl.tracking.events import StepDone
 
 @dataclass(frozen=True)
 class Stage:
-    """The steps that a run took in one environment on one set of tasks. The warm start is in no stage."""
+    """Steps whose rewards mean the same: one environment, one set of tasks and one set of rules.
+
+    A resume that changes the rules or tasks splits a stage in two of the same number. The warm start is in no stage.
+    """
 
     number: int
     """From 1, as in the log."""
+    continued: bool
+    """Whether this is a later part of a stage that a resume split."""
     env: str
-    own_tasks: str | None
-    """Its `stages.train`, or None if it plays `tasks.train`."""
+    setting: str
+    """The config key that names its tasks."""
+    tasks: object
     first: int
     last: int
     steps: tuple[StepDone, ...]
@@ -38,29 +44,38 @@ class Stage:
         return fmean(rewards) if rewards else None
 
 
-def find_stages(steps: Sequence[StepDone], rows: Sequence[EpisodeRow], own_tasks: Sequence[str | None]) -> list[Stage]:
+def find_stages(
+    steps: Sequence[StepDone], rows: Sequence[EpisodeRow], tasks_of: Callable[[int, int], tuple[str, object]]
+) -> list[Stage]:
     """Each step names its stage. In a folder whose steps do not, only a change of environment shows one.
 
-    `own_tasks` has the `train` of each of the config's `stages`.
+    `tasks_of` gives the key and the value of the setting that named a stage's tasks, from its index and a step.
     """
     played = defaultdict(list)
     for row in rows:
         if row.split == "train":
             played[row.step or 0].append(row)
     events = {event.step: event for event in steps}
-    recorded = {step: int(e.metrics["train/stage"]) for step, e in events.items() if "train/stage" in e.metrics}
+    recorded = {
+        step: (int(event.metrics["train/stage"]), event.metrics.get("train/rule_changes", 0))
+        for step, event in events.items()
+        if "train/stage" in event.metrics
+    }
     if not recorded:
         runs = groupby(sorted(played), key=lambda step: played[step][0].env)
-        recorded = {step: index for index, (_, numbers) in enumerate(runs) for step in numbers}
-    stages = []
-    for index, group in groupby(sorted(recorded), key=recorded.__getitem__):
+        recorded = {step: (index, 0) for index, (_, numbers) in enumerate(runs) for step in numbers}
+    stages: list[Stage] = []
+    for (index, _), group in groupby(sorted(recorded), key=recorded.__getitem__):
         numbers = list(group)
         episodes = tuple(row for step in numbers for row in played[step])
+        setting, tasks = tasks_of(index, numbers[-1])
         stages.append(
             Stage(
                 number=index + 1,
+                continued=any(stage.number == index + 1 for stage in stages),
                 env=episodes[0].env if episodes else "",
-                own_tasks=own_tasks[index] if index < len(own_tasks) else None,
+                setting=setting,
+                tasks=tasks,
                 first=numbers[0],
                 last=numbers[-1],
                 steps=tuple(events[step] for step in numbers if step in events),

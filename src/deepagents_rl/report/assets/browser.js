@@ -41,7 +41,7 @@ function fillFilters() {
   const steps = distinct(shownRows().map((row) => row.step)).sort((a, b) => a - b);
   for (const [select, values, prefix] of [
     [filters.split, distinct(shownRows().map((row) => row.split)), ""],
-    [filters.stage, distinct(shownRows().map((row) => row.stage)), "Stage "],
+    [filters.stage, distinct(shownRows().map((row) => row.stage)), ""],
     [filters.step, steps, "Step "],
   ]) {
     select.replaceChildren(select.options[0], ...values.map((value) => el("option", { value }, prefix + value)));
@@ -57,7 +57,7 @@ function listEpisodes(start = 0) {
   const matching = shownRows().filter(
     (row) =>
       (!split || row.split === split) &&
-      (!stage || row.stage === Number(stage)) &&
+      (!stage || row.stage === stage) &&
       (!step || row.step === Number(step)) &&
       outcome(row) &&
       row.instance_id.toLowerCase().includes(task),

@@ -21,15 +21,15 @@ function byStage(series) {
   return pieces.filter((piece) => piece.y.some((value) => value !== null));
 }
 
-/** A dotted line and a number where each stage begins. Overlaid runs have theirs in their own colours. */
+/** A dotted line and a name where each stage begins. Overlaid runs have theirs in their own colours. */
 function stageMarks(chart) {
   return distinct(chart.series.map((series) => series.run)).flatMap((run) => {
     const color = themeColor(report.runs.length > 1 ? `series-${run % 8}` : "muted");
-    return report.runs[run].stages.map(({ number, first }) => ({
+    return report.runs[run].stages.map(({ name, first }) => ({
       type: "line",
       ...{ x0: first - 0.5, x1: first - 0.5, yref: "paper", y0: 0, y1: 1 },
       line: { color, width: 1, dash: "dot" },
-      label: { text: `stage ${number}`, textposition: "end", textangle: 90, xanchor: "left", yanchor: "bottom", font: { color, size: 10 } },
+      label: { text: name, textposition: "end", textangle: 90, xanchor: "left", yanchor: "bottom", font: { color, size: 10 } },
     }));
   });
 }
@@ -45,17 +45,19 @@ function traces(chart, series) {
   const trace = { name, legendgroup: name, x: series.x, y: series.y, line, mode: "lines+markers", marker: { size: 5 } };
   if (series.low) {
     const format = chart.percent ? ".1%" : ".3f";
+    const symbols = (shape) => series.coverage.map((part) => (part ? `${shape}-open` : shape));
     const intervals = {
-      marker: { size: 7 },
+      marker: { size: 7, symbol: symbols("circle") },
+      text: series.coverage.map((part) => part && `<br>${escapeLabel(part).replace(/ \(|; /g, "<br>$&")}`),
       cliponaxis: false,
       customdata: series.low.map((low, index) => [low, series.high[index]]),
-      hovertemplate: `%{y:${format}} (%{customdata[0]:${format}} to %{customdata[1]:${format}})`,
+      hovertemplate: `%{y:${format}} (%{customdata[0]:${format}} to %{customdata[1]:${format}})%{text}`,
     };
     if (series.x.length <= 2) {
       const array = series.high.map((high, index) => high - series.y[index]);
       const arrayminus = series.low.map((low, index) => series.y[index] - low);
       const error_y = { array, arrayminus, color, thickness: 2, width: 5 };
-      return [{ ...trace, ...intervals, mode: "markers", marker: { size: 9, symbol: "diamond" }, error_y }];
+      return [{ ...trace, ...intervals, mode: "markers", marker: { size: 9, symbol: symbols("diamond") }, error_y }];
     }
     const band = {
       x: [...series.x, ...series.x.toReversed()],

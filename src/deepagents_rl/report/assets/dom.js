@@ -35,7 +35,7 @@ const scored = (rows) => rows.filter((row) => row.reward !== null);
 const formatReward = (reward) => (reward === null ? "none" : reward.toFixed(3));
 const distinct = (values) => [...new Set(values)].filter((value) => value !== null);
 /** The split, or for a run with stages the training stage: its episodes have nothing to do with another's. */
-const placeOf = (row) => (row.stage ? `train, stage ${row.stage}` : (row.split ?? "held-out"));
+const placeOf = (row) => (row.stage ? `train, ${row.stage}` : (row.split ?? "held-out"));
 
 const report = JSON.parse($("#data").textContent);
 for (const [run, entry] of report.runs.entries()) {
@@ -44,8 +44,9 @@ for (const [run, entry] of report.runs.entries()) {
     const row = { run, position };
     for (const [name, values] of columns) row[name] = values[position];
     const stage = row.split === "train" && entry.stages.find(({ first, last }) => first <= row.step && row.step <= last);
-    row.stage = stage?.number ?? null;
+    row.stage = stage?.name ?? null;
     return row;
   });
 }
-const shownRows = () => report.runs[$("#run")?.value ?? 0].rows;
+const shownRun = () => report.runs[$("#run")?.value ?? 0];
+const shownRows = () => shownRun().rows;

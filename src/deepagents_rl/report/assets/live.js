@@ -9,7 +9,7 @@ filters.task.addEventListener("input", () => (typedAt = performance.now()));
 /** Where the reader is. It outlasts the reload that brings a newer report. */
 function currentView() {
   return {
-    run: $("#run")?.value,
+    run: shownRun().name,
     chosen: Object.fromEntries(new FormData($("#filters"))),
     firstListed,
     searching: document.activeElement === filters.task,
@@ -19,7 +19,7 @@ function currentView() {
 }
 
 function restoreView(view) {
-  if (view.run) $("#run").value = view.run;
+  if ($("#run")) $("#run").value = Math.max(0, report.runs.findIndex((run) => run.name === view.run));
   showRun();
   for (const [name, value] of Object.entries(view.chosen)) filters[name].value = value;
   listEpisodes(view.firstListed);
@@ -34,9 +34,9 @@ function freshness(status) {
   if (status.problem) return ["warning", "out of date", status.problem];
   if (status.version !== report.live) return ["warning", "update waiting"];
   if (status.behind) return ["warning", "updating"];
-  const heard = distinct(report.runs.map((run) => run.heard));
-  if (!heard.length) return ["muted", "up to date"];
-  const minutes = Math.floor((Date.now() / 1000 - Math.min(...heard)) / 60);
+  const { heard } = shownRun();
+  if (!heard) return ["muted", "up to date"];
+  const minutes = Math.floor((Date.now() / 1000 - heard) / 60);
   if (minutes < QUIET_MINUTES) return ["better", "live"];
   return ["warning", `no news for ${minutes < 90 ? `${minutes} min` : `${(minutes / 60).toFixed(1)} h`}`];
 }
