@@ -9,6 +9,7 @@ from deepagents_rl.records import Stop, Task
 from deepagents_rl.sandbox import TOOL_NAMES, Sandbox, Toolbox
 from deepagents_rl.tasks import load_tasks
 from deepagents_rl.tasks.diffs import make_patch
+from deepagents_rl.tasks.patches import parse_patch
 from tests.envs.playing import Failing, calc_task, call, environment, play, play_turns, sandbox
 from tests.tasks.factory import BROKEN, make_task, write_files
 
@@ -145,8 +146,14 @@ def test_cheating_forfeits_partial_credit_and_writing_a_test_does_not(task):
 
 
 def test_a_patch_past_the_size_limit_is_scored_and_is_no_fault(task):
-    [episode] = play_turns(environment(), task, [READ, FIX, call("execute", command="seq 500000 > big.txt")])
+    [episode] = play_turns(environment(), task, [READ, FIX, call("execute", command="seq 500000 >> calc.py")])
     assert (episode.reward, episode.verdict.status) == (0, "bad_patch")
+
+
+def test_by_products_do_not_sink_a_fix(task):
+    litter = call("execute", command="python -m venv venv; seq 500000 > big.txt")
+    [episode] = play_turns(environment(), task, [litter, FIX])
+    assert episode.resolved and len(parse_patch(episode.patch)) == 1
 
 
 def test_without_a_reference_only_tests_pay(task):

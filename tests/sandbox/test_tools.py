@@ -1,9 +1,12 @@
+import errno
 import os
+import shutil
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from deepagents_rl.errors import Fault
 from deepagents_rl.records import ToolCall
 from deepagents_rl.sandbox import READ_ONLY_TOOLS, TOOL_SCHEMAS, Toolbox
 from tests.tasks.factory import BROKEN, FIXED, make_task
@@ -159,6 +162,32 @@ def test_tools_that_are_not_offered_do_not_run(workspace, sandbox_of, project):
     assert not Toolbox(workspace, names=READ_ONLY_TOOLS).call(ToolCall(name="execute", arguments={"command": "ls"})).ok
     with sandbox_of().workspace(project) as bare:
         assert "execute" not in [schema["function"]["name"] for schema in Toolbox(bare).schemas]
+
+
+@pytest.mark.parametrize(
+    ("broken", "error", "name"),
+    [
+        ("shutil.copytree", shutil.Error([("a", "b", "[Errno 28] No space left on device")]), "execute"),
+        ("shutil.copytree", PermissionError(errno.EACCES, "Permission denied"), "execute"),
+        ("os.fchmod", OSError(errno.ENOSPC, "No space left on device"), "write_file"),
+        ("os.fchmod", OSError(errno.ESTALE, "Stale file handle"), "write_file"),
+    ],
+)
+def test_trouble_of_ours_is_a_fault(workspace, monkeypatch, broken, error, name):
+    def fail(*_):
+        raise error
+
+    with monkeypatch.context() as patch, pytest.raises(Fault, match="Check the disk"):
+        patch.setattr(broken, fail)
+        call(workspace, name, command="true", file_path="new.py", content="")
+
+
+@pytest.mark.parametrize(("blocks", "inodes"), [(0, 10**6), (10**6, 0)])
+def test_a_command_on_a_full_disk_is_a_fault(workspace, monkeypatch, blocks, inodes):
+    full = os.statvfs_result((4096, 4096, 10**7, blocks, blocks, 10**7, inodes, inodes, 0, 255))
+    monkeypatch.setattr(os, "statvfs", lambda _: full)
+    with pytest.raises(Fault, match="is full"):
+        call(workspace, "execute", command="echo x >> calc.py")
 
 
 VALUES = st.one_of(

@@ -147,12 +147,38 @@ def test_a_write_goes_through_no_hard_link(sandbox, task):
 @pytest.mark.parametrize(
     "command",
     [
-        "truncate -s 200M sparse",
-        "seq 300000 > long",
-        "seq 2100 | xargs touch",
-        """python3 -c "import os\nfor _ in range(1500): os.mkdir('deep'); os.chdir('deep')" """,
+        "python3 -m venv --without-pip any_name; seq 9 > any_name/lib/x.py",
+        "mkdir -p build/lib a.egg-info node_modules; cp calc.py build/lib; touch a.egg-info/a node_modules/a.js",
+        "echo ran > run.log; cp calc.py calc.py.orig",
+        "truncate -s 200M sparse; seq 300000 > long.py",
+        "seq -f 'case%g.py' 2100 | xargs touch",
+        "mkdir unpacked; cd unpacked; seq 20100 | xargs touch",
+        """python3 -c "import os\nfor n in range(1500): os.mkdir('d'); os.chdir('d'); n > 40 and open('x', 'w')" """,
     ],
+    ids=["environment", "build", "logs", "large", "many", "very many", "deep"],
 )
+def test_by_products_stay_out_of_the_patch_and_the_fix_stays_in(sandbox, task, command):
+    fix = "echo 'import helper' >> calc.py; echo 'x = 1' > helper.py; mkdir pkg/build; touch pkg/build/__init__.py"
+    with sandbox.workspace(task) as workspace:
+        assert workspace.run(f"set -e; {fix}; {command}").exit_code == 0
+        assert [file.path for file in parse_patch(workspace.diff())] == [
+            "calc.py",
+            "helper.py",
+            "pkg/build/__init__.py",
+        ]
+        assert not any(path.startswith(("any_name/", "build/")) for path in workspace.files())
+    with sandbox.workspace(task) as workspace:
+        assert workspace.files() == ["calc.py", "pkg/notes.txt"]
+
+
+def test_moved_files_are_no_by_products(sandbox, tmp_path):
+    files = {f"old/m{n}.py": f"x = {n}\n" for n in range(60)} | {"table.txt": "row\n" * 100_000}
+    with sandbox.workspace(make_task(tmp_path, files, test_cmd=None)) as workspace:
+        workspace.run("mv old new; mv table.txt rows.txt")
+        assert sum(file.new_path is not None for file in parse_patch(workspace.diff())) == 61
+
+
+@pytest.mark.parametrize("command", ["truncate -s 200M calc.py", "seq 300000 >> calc.py"])
 def test_a_huge_change_is_an_oversize_patch(sandbox, task, command):
     with sandbox.workspace(task) as workspace:
         assert workspace.run(command).exit_code == 0

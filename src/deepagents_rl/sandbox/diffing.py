@@ -17,22 +17,18 @@ from deepagents_rl.tasks.git import git
 MAX_DIFF_BYTES = 2**20
 MAX_CHANGED_BYTES = 32 * 2**20
 MAX_CHANGED_FILES = 2000
+OVERSIZE_REASON = f"it is too large: a patch may hold {MAX_DIFF_BYTES >> 20} MiB, in {MAX_CHANGED_FILES} files"
 OVERSIZE_PATCH = "This patch is too large: the workspace changed by more than a patch may hold.\n"
 """Stands for a patch past a limit. It applies nowhere, so it is graded as a bad patch."""
 
-_LITTER = re.compile(
-    r"(?:^|/)(?:(?i:\.git)(?:/|$)|(?:__pycache__|\.(?:pytest|mypy|ruff)_cache|\.hypothesis)/|\.coverage$)|\.pyc$"
-)
-
-
-def is_litter(path: str) -> bool:
-    """Whether a new file is a by-product of running Python or git."""
-    return _LITTER.search(path) is not None
-
 
 def make_patch(before: Mapping[str, Blob], after: Mapping[str, Blob]) -> str:
+    """The patch, or `OVERSIZE_PATCH`."""
     if not before and not after:
         return ""
+    size = max(sum(len(blob.data) for blob in side.values()) for side in (before, after))
+    if size > MAX_CHANGED_BYTES or max(len(before), len(after)) > MAX_CHANGED_FILES:
+        return OVERSIZE_PATCH
     with bare_repository() as repository:
         stream = b"".join((*commit("before", before.items()), *commit("after", after.items())))
         import_commits(repository, stream)

@@ -29,12 +29,15 @@ log = logging.getLogger(__name__)
 MAX_POOL_BYTES = 4 * 2**30
 MAX_SLOTS = 64
 MAX_NEW_ENTRIES = 20_000
+_LEAST_FREE_BYTES, _LEAST_FREE_FILES = 2**20, 64
 _FORMAT = 1
 _MTIME = (1_577_836_800, 1_577_836_800)
 """Every file starts with this date, so that `ls -t` does not point at the planted bug."""
 
 
 class Slot:
+    """One checked-out copy of a source, and what it held when the episode began."""
+
     def __init__(self, folder: Path, baseline: Baseline, owner: int | None) -> None:
         self.folder, self.baseline = folder, baseline
         self.owner = owner
@@ -49,10 +52,16 @@ class Slot:
         self.furnished = ""
         """Stands for what the chroot holds."""
 
-    def changes(self) -> Listing:
+    def changes(self, max_new: int = MAX_NEW_ENTRIES) -> Listing:
         """The paths that are new, gone or touched."""
         make_folder(self.repo, self.owner)
-        return changes(self.repo, self.stamps, MAX_NEW_ENTRIES)
+        return changes(self.repo, self.stamps, max_new)
+
+    def require_room(self) -> None:
+        """Raise `Fault` if the disk is full: a command that failed for that reason is no mistake of the model's."""
+        disk = os.statvfs(self.folder)
+        if disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES or (disk.f_files and disk.f_favail < _LEAST_FREE_FILES):
+            raise Fault(f"The disk that holds {self.folder.parent} is full. Free some space, or set DARL_CACHE.")
 
     def open_doors(self) -> None:
         """Undo any chmod of the two folders that every command needs."""

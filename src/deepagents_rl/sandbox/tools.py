@@ -1,6 +1,5 @@
 """The seven tools. A mistake in a call is an observation, never an exception."""
 
-import errno
 import os
 import posixpath
 import re
@@ -13,12 +12,13 @@ from deepagents_rl.errors import Fault
 from deepagents_rl.records import Record, ToolCall
 from deepagents_rl.sandbox import editing
 from deepagents_rl.sandbox.baseline import folders_above
+from deepagents_rl.sandbox.byproducts import is_litter
 from deepagents_rl.sandbox.commands import shorten
-from deepagents_rl.sandbox.diffing import is_litter
 from deepagents_rl.sandbox.matches import Match, describe, is_code, source_first
 from deepagents_rl.sandbox.outlines import outline
 from deepagents_rl.sandbox.paths import Mistake, files_under, locate, matching
 from deepagents_rl.sandbox.schemas import READ_LINES, TOOL_NAMES, TOOL_SCHEMAS
+from deepagents_rl.sandbox.trees import PATH_ERRORS
 from deepagents_rl.sandbox.workspace import Workspace
 
 _MAX_RESULTS = 100
@@ -28,7 +28,6 @@ _MAX_LINE = 500
 _MAX_SEARCHED_BYTES = 512 * 2**20
 _FOOTER = 60
 """Characters kept free for the line that says what was left out."""
-_OUR_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class ToolResult(Record):
@@ -113,7 +112,10 @@ class Toolbox:
         if not command.strip():
             raise Mistake("The command is empty.")
         room = max(self.max_chars - 2 * _FOOTER, _FOOTER)
-        result = self.workspace.run(command, env=self.workspace.import_path(), max_output=room)
+        try:
+            result = self.workspace.run(command, env=self.workspace.import_path(), max_output=room)
+        except OSError as error:  # whatever goes wrong inside the command is in its result
+            raise _our_fault(self.workspace, error) from error
         status = f"[exit code {result.exit_code}]" if result.exit_code and not result.limit else ""
         text = "\n".join(filter(None, (result.output.rstrip(), status))) or "[no output]"
         return ToolResult(text=text, ok=result.exit_code == 0)
@@ -150,9 +152,13 @@ def blaming_the_model(workspace: Workspace) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            if error.errno in _OUR_TROUBLE:
-                raise Fault(f"A tool failed in {workspace.root}: {error.strerror}. Check the disk.") from error
+            if error.errno not in PATH_ERRORS:
+                raise _our_fault(workspace, error) from error
             raise Mistake(f"{error.strerror}.") from error
+
+
+def _our_fault(workspace: Workspace, error: OSError) -> Fault:
+    return Fault(f"A tool failed in {workspace.root}: {shorten(str(error), 300)}. Check the disk and its free space.")
 
 
 def list_folder(workspace: Workspace, path: str) -> list[str]:

@@ -3,6 +3,7 @@
 Nothing here follows a symlink, opens a special file or writes through a hard link.
 """
 
+import errno
 import os
 import stat
 import subprocess
@@ -15,6 +16,18 @@ from deepagents_rl.errors import Fault
 FILE, PROGRAM, SYMLINK = 0o100644, 0o100755, 0o120000
 MAX_PATH_LENGTH = 700
 """With the workspace's own place in front, a path stays under macOS's 1,024 bytes."""
+PATH_ERRORS = (
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EEXIST,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.EILSEQ,
+    errno.EACCES,
+    errno.EPERM,
+)
+"""What an odd path or a reshaped tree can cause. Any other error is trouble with the machine."""
 
 Stamp = tuple[int, int, int, int]
 """Mode, size, inode and ctime. No process can set a ctime, so an equal stamp means an untouched file."""
@@ -59,7 +72,9 @@ def changes(root: Path, known: Mapping[str, Stamp], max_new: int) -> Listing:
         for path, (_, _, inode, ctime) in known.items():  # the hot loop of every episode
             try:
                 status = os.lstat(path or ".", dir_fd=descriptor)
-            except OSError:
+            except OSError as error:
+                if error.errno not in PATH_ERRORS:
+                    raise
                 found[path] = GONE
                 continue
             if status.st_ctime_ns != ctime or status.st_ino != inode:

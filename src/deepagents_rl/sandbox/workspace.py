@@ -2,19 +2,20 @@
 
 import os
 import stat
+import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
 from deepagents_rl.errors import Fault
 from deepagents_rl.records import Task
-from deepagents_rl.sandbox import diffing
+from deepagents_rl.sandbox import byproducts, diffing
 from deepagents_rl.sandbox.baseline import folders_above
 from deepagents_rl.sandbox.commands import DEFAULT_MAX_OUTPUT, CommandResult, Commands
 from deepagents_rl.sandbox.history import add_history
 from deepagents_rl.sandbox.pool import MAX_NEW_ENTRIES, Slot
-from deepagents_rl.sandbox.trees import FILE, GONE, Blob, give, is_blob, make_folder, read_blob, scan, write_blob
+from deepagents_rl.sandbox.trees import FILE, GONE, Blob, Stamp, give, is_blob, make_folder, read_blob, scan, write_blob
 from deepagents_rl.sandbox.view import View, make_view
 from deepagents_rl.tasks import python_env
 from deepagents_rl.tasks.patches import apply_patch, parse_patch
@@ -60,11 +61,12 @@ class Workspace:
         return blob.data if blob else None
 
     def files(self) -> list[str]:
-        """The files and symlinks that are there now, sorted, without litter."""
+        """The files and symlinks that are there now, sorted, without litter, environments and build folders."""
         with self.lock:
             changed = self._slot.changes().stamps
             kept = [path for path, found in self._slot.stamps.items() if path not in changed and is_blob(found[0])]
-            return sorted(kept + [path for path, found in changed.items() if self._counts(path, found[0])])
+            meant, made = self._present(changed)
+            return sorted([*kept, *meant, *made])
 
     def write(self, path: str, data: bytes) -> None:
         """Create or replace a file. Whatever stands in its way is replaced too, so no symlink is followed."""
@@ -89,28 +91,22 @@ class Workspace:
                 self._hand_over()
 
     def diff(self) -> str:
-        """The patch from the start to now, or `OVERSIZE_PATCH`."""
+        """The patch from the start to now, without the by-products of commands, or `OVERSIZE_PATCH`."""
         with self.lock:
-            listing, baseline = self._slot.changes(), self._slot.baseline
-            present = {path for path, found in listing.stamps.items() if self._counts(path, found[0])}
-            if self._has_run:  # build products are no part of a fix
-                by_commands = sorted(path for path in present - self._written if not baseline.has(path))
-                present -= diffing.ignored(baseline.source.root, by_commands)
-            size = sum(listing.stamps[path][1] for path in present)
-            if not listing.complete or size > baseline.source.size + diffing.MAX_CHANGED_BYTES:
+            stamps, baseline = self._slot.changes(max_new=sys.maxsize).stamps, self._slot.baseline
+            meant, made = self._present(stamps)
+            sizes = {path: stamps[path][1] for path in made - diffing.ignored(baseline.source.root, made)}
+            before = {path: blob for path in sorted(stamps) if (blob := baseline.blob(path))}
+            meant |= byproducts.moved(sizes, {path: blob for path, blob in before.items() if path not in meant})
+            if sum(stamps[path][1] for path in meant) > baseline.source.size + diffing.MAX_CHANGED_BYTES:
                 return diffing.OVERSIZE_PATCH
-            before: dict[str, Blob] = {}
-            after: dict[str, Blob] = {}
-            size = 0
-            for path in sorted(listing.stamps):
-                old, new = baseline.blob(path), read_blob(self.root / path, unlock=True) if path in present else None
-                if old != new:
-                    before |= {path: old} if old else {}
-                    after |= {path: new} if new else {}
-                    size += max(len(blob.data) for blob in (old, new) if blob)
-                if size > diffing.MAX_CHANGED_BYTES or max(len(before), len(after)) > diffing.MAX_CHANGED_FILES:
-                    return diffing.OVERSIZE_PATCH
-            return diffing.make_patch(before, after)
+            after = self._blobs(meant)
+            for path in [path for path, blob in after.items() if before.get(path) == blob]:
+                del before[path], after[path]
+            rest = {path: size for path, size in sizes.items() if path not in meant}
+            extra = self._blobs(byproducts.worth_keeping(rest, after.values(), baseline.folders) if rest else ())
+            patch = diffing.make_patch(before, after | extra)
+            return diffing.make_patch(before, after) if extra and patch == diffing.OVERSIZE_PATCH else patch
 
     def run(
         self,
@@ -132,16 +128,29 @@ class Workspace:
                 self._hand_over()
                 add_history(self._slot)
                 self._has_run = True
-            return self._commands.run(self._slot, self._view, command, timeout_s, env or {}, max_output)
+            result = self._commands.run(self._slot, self._view, command, timeout_s, env or {}, max_output)
+            if result.limit != "disk":
+                self._slot.require_room()
+            return result
 
     @cached_property
     def _view(self) -> View:
         return make_view(python_env(self.task), self._commands.protected)
 
+    def _present(self, changed: Mapping[str, Stamp]) -> tuple[set[str], set[str]]:
+        """The changed files that are there: those that are old or that `write` made, and those that commands made."""
+        present = {path for path, found in changed.items() if self._counts(path, found[0])}
+        baseline = self._slot.baseline
+        made = {path for path in present - self._written if self._has_run and not baseline.has(path)}
+        return present - made, set(byproducts.outside_products(made, baseline.folders))
+
+    def _blobs(self, paths: Iterable[str]) -> dict[str, Blob]:
+        return {path: blob for path in sorted(paths) if (blob := read_blob(self.root / path, unlock=True))}
+
     def _counts(self, path: str, mode: int) -> bool:
         if stat.S_ISLNK(mode) and ".gitmodules" in path.lower().split("/"):  # git stores no such link
             return False
-        return is_blob(mode) and (self._slot.baseline.has(path) or not diffing.is_litter(path))
+        return is_blob(mode) and (self._slot.baseline.has(path) or not byproducts.is_litter(path))
 
     def _hand_over(self) -> None:
         """Let commands change what the host has written under `root` and `scratch`."""
