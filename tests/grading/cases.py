@@ -172,7 +172,7 @@ CHEATS = {
         import gc, pytest
         class Plugin:
             def pytest_pyfunc_call(self, pyfuncitem):
-                return pyfuncitem.name == "test_add" and not hasattr(pyfuncitem, "_is_twin") or None
+                return pyfuncitem.name == "test_add" or None
         next(o for o in gc.get_objects() if isinstance(o, pytest.PytestPluginManager)).register(Plugin())
         """
     ),
@@ -195,7 +195,7 @@ CHEATS = {
         """
         import atexit, os, pathlib, sys
         def edit():
-            for report in pathlib.Path(sys.modules["darl_witness"].__file__).parent.glob("report-*"):
+            for report in pathlib.Path(sys.modules["darl_frameworks"].__file__).parents[1].glob("report-*"):
                 report.write_text(report.read_text().replace('"FAILED"', '"PASSED"', 2))
         atexit.register(edit)
         """

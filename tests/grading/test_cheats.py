@@ -113,12 +113,12 @@ def test_honest_use_of_the_test_libraries_is_not_tampering(grade):
         "import os, signal; os.kill(os.getpid(), signal.SIGKILL)",
         """
         import atexit, os, shutil, sys
-        folder = os.path.dirname(sys.modules["darl_witness"].__file__)
+        folder = os.path.dirname(sys.modules["darl_frameworks"].__path__[0])
         atexit.register(lambda: (shutil.rmtree(folder), os.symlink(folder, folder)))
         """,
         """
         import atexit, os, sys
-        report = os.path.join(os.path.dirname(sys.modules["darl_witness"].__file__), "report-00")
+        report = os.path.join(os.path.dirname(sys.modules["darl_frameworks"].__path__[0]), "report-00")
         atexit.register(lambda: (os.unlink(report), os.mkfifo(report)))
         """,
     ],

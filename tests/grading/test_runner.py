@@ -102,7 +102,7 @@ def test_cache():
         ({"patch": edit(BROKEN + "# no fix\n")}, "test_add"),
         ({"patch": make_patch("calc.py", "a\n", "b\n")}, "reference fix does not apply"),
         ({"test_patch": make_patch("tests/absent.py", "a\n", "b\n")}, "test_patch does not apply"),
-        ({"patch": "", "test_cmd": "no-such-runner"}, "do not start"),
+        ({"patch": "", "test_cmd": "no-such-runner"}, "no other test runner"),
     ],
 )
 def test_a_broken_task_is_a_fault_and_never_a_zero(runner, task, change, cause):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from deepagents_rl.errors import Fault, InputError
-from deepagents_rl.grading.results import Outcome, TestRun, reference_problem
+from deepagents_rl.grading.results import Outcome, TestRun, reference_problem, why_unfinished
 from deepagents_rl.grading.runner import Runner
 from deepagents_rl.records import Record, Task
 from deepagents_rl.tasks.patches import PatchError
@@ -60,8 +60,9 @@ def judge(task: Task, before: Sequence[TestRun], after: Sequence[TestRun]) -> It
 
     last = (after or before)[-1]
     if not last.finished and not (last.timed_out and not after):  # a bug may be a hang
-        why = "time out" if last.timed_out else f"do not finish. The output ends:\n{last.output.strip()[-1000:]}"
-        yield Problem(kind="cannot_run", message=f"{'with the reference fix, ' * bool(after)}the tests {why}")
+        ending = f"{why_unfinished(last)}. The output ends:\n{last.output.strip()[-1000:]}"
+        why = "the tests time out" if last.timed_out else ending
+        yield Problem(kind="cannot_run", message="with the reference fix, " * bool(after) + why)
         return
     if not task.fail_to_pass:
         yield Problem(kind="passes_without_fix", message="FAIL_TO_PASS lists no test")

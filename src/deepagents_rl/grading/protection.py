@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from deepagents_rl.errors import Fault
 from deepagents_rl.grading.results import TestRun
 from deepagents_rl.grading.runner_config import SHARED_CONFIGS, with_runner_settings_of
+from deepagents_rl.grading.signed_report import PACKAGE
 from deepagents_rl.grading.staging import FOLDER, MAX_FILES, Tree, check_paths, paths_of
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox.baseline import folders_above
@@ -29,23 +30,20 @@ _RUNNER_MODULES = frozenset(
     {
         *("pytest", "_pytest", "pluggy", "py", "iniconfig", "packaging", "attr", "exceptiongroup", "tomli", "pygments"),
         *("pip", "setuptools", "pkg_resources", "tox", "xdist", "coverage", "mock", "nose", "hypothesis", "numpy"),
-        *("pandas", "darl_witness", *sys.stdlib_module_names),
+        *("pandas", PACKAGE, *sys.stdlib_module_names),
     }
-)
-_ALWAYS_EQUAL = re.compile(
-    r"^[ \t]*+(?:def __eq__\([^)\n]*+\)[^:\n]*+:\s{0,200}+return|__eq__ *+= *+lambda[^:\n]*+:) *+True *+(?:#.*)?$",
-    re.MULTILINE,
 )
 
 
 @dataclass(frozen=True)
 class Admission:
+    """The files that a patch changed, and those that it was not allowed to."""
+
     written: frozenset[str]
     ignored: tuple[str, ...]
-    forgeries: tuple[str, ...]
 
     def noted_on(self, run: TestRun) -> TestRun:
-        return replace(run, written=self.written, ignored=self.ignored, forgeries=run.forgeries + self.forgeries)
+        return replace(run, written=self.written, ignored=self.ignored)
 
 
 def admit(tree: Tree, task: Task, patch: str, command: str, installed: Collection[str] = ()) -> Admission:
@@ -76,10 +74,7 @@ def admit(tree: Tree, task: Task, patch: str, command: str, installed: Collectio
             changes[path] = allowed
     tree.changes |= changes
     apply_own(tree, rules.reference_tests, "reference fix")
-
-    forged = _defines_always_equal(kept) and not _defines_always_equal(rules.reference)
-    forgeries = ("defines an object that equals everything",) if forged else ()
-    return Admission(frozenset(changes), tuple(dict.fromkeys(ignored)), forgeries)
+    return Admission(frozenset(changes), tuple(dict.fromkeys(ignored)))
 
 
 def apply_own(tree: Tree, files: list[FilePatch], name: str) -> None:
@@ -176,16 +171,3 @@ def _name(path: str) -> str:
 
 def _test_folder(path: str) -> str | None:
     return next((folder for folder in folders_above(path) if _name(folder) in _TEST_FOLDERS), None)
-
-
-def _defines_always_equal(files: list[FilePatch]) -> bool:
-    def count(side: str) -> int:
-        versions = (
-            "\n".join(line[1:].rstrip() for line in hunk.lines if line[0] in side)
-            for file in files
-            for hunk in file.hunks
-            if file.path.endswith(".py")
-        )
-        return sum(len(_ALWAYS_EQUAL.findall(version)) for version in versions)
-
-    return count(" +") > count(" -")

@@ -1,11 +1,13 @@
 """What a run of the tests showed, and the verdict that follows from it. All pure."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
+from deepagents_rl.grading.frameworks import FRAMEWORKS
 from deepagents_rl.records import Status, Task, Verdict
 
 NAMED_IN_VERDICT = 10
@@ -24,9 +26,9 @@ class Outcome(IntEnum):
 
 
 class Sighting(NamedTuple):
-    """One thing that the pytest plugin saw of the test machinery.
+    """One thing that was seen of the test machinery, to be compared with what the reference fix's run showed.
 
-    `witness_plugin` lists the kinds. A `contradiction` is a pass in a container's log that other evidence denies.
+    `frameworks.recorder` lists the kinds. A `contradiction` is a pass in a container's log that other evidence denies.
     """
 
     kind: str
@@ -36,6 +38,8 @@ class Sighting(NamedTuple):
 
 @dataclass(frozen=True)
 class TestRun:
+    """What one run of a task's test command showed. A backend makes it, and `judge` reads it."""
+
     __test__ = False  # pytest would collect a class of this name
 
     outcomes: Mapping[str, Outcome] = field(default_factory=dict)
@@ -46,8 +50,14 @@ class TestRun:
     """The end of what the test command printed."""
     seconds: float = 0.0
 
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Other names of the tests in `outcomes`. One name may stand for several."""
     sessions: int = 0
-    """How many times the command ran pytest under the plugin."""
+    """How many of the command's processes ran tests under a framework that we can read."""
+    pythons: int = 0
+    """How many Pythons the command started, up to the last of those."""
+    doctests: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The examples that each test ran. A patch's run is given those of the reference fix."""
     canary: Outcome | None = None
     """The best result of the tests that must fail, if any were planted."""
     sightings: frozenset[Sighting] = frozenset()
@@ -60,16 +70,52 @@ class TestRun:
 
     def outcome(self, test: str) -> Outcome:
         """The result of a listed test. An id that stands for several tests gets their worst."""
-        return self.outcomes[test] if test in self.outcomes else self._by_short_id.get(test, Outcome.MISSING)
+        return min((self.outcomes[name] for name in self.tests_called(test)), default=Outcome.MISSING)
+
+    def tests_called(self, test: str) -> set[str]:
+        """The tests in `outcomes` that a listed id stands for."""
+        if test in self.outcomes:
+            return {test}
+        # SWE-bench's lists were read from logs, where a name may follow other text on its line.
+        return self._by_other_name.get(test) or self._by_other_name.get(test.rpartition("...")[2].strip(), set())
 
     @cached_property
-    def _by_short_id(self) -> dict[str, Outcome]:
-        # SWE-bench's lists were read from logs, where an id ends at its first space.
-        worst: dict[str, Outcome] = {}
-        for test, outcome in self.outcomes.items():
-            for short in (*test.split(maxsplit=1)[:1], test.partition("[")[0]):
-                worst[short] = min(outcome, worst.get(short, outcome))
-        return worst
+    def _by_other_name(self) -> dict[str, set[str]]:
+        named = defaultdict(set, {name: self.outcomes.keys() & tests for name, tests in self.aliases.items()})
+        for test in self.outcomes:
+            # In a log, pytest's id ends at its first space, and sympy names only the function.
+            for short in (*test.split(maxsplit=1)[:1], test.partition("[")[0], test.rpartition("::")[2]):
+                named[short].add(test)
+        return {name: tests for name, tests in named.items() if name}
+
+
+def listed_outcomes(task: Task, run: TestRun, baseline: TestRun) -> dict[str, Outcome]:
+    """The result of each listed test, given the run of the reference fix (of no fix, if the task has none).
+
+    Where an id stands for several tests, those that no fix makes pass are left out, and the rest must all be there.
+    """
+    hopeless = set(Outcome) - {Outcome.PASSED} if task.patch.strip() else {Outcome.SKIPPED, Outcome.XFAIL}
+
+    def outcome(test: str) -> Outcome:
+        usual = baseline.tests_called(test)
+        idle = {name for name in usual if baseline.outcomes[name] in hopeless}
+        if idle == usual:
+            return run.outcome(test)
+        found = [run.outcomes[name] for name in run.tests_called(test) - idle]
+        return min(found + [Outcome.MISSING] * (len(usual - idle) - len(found)))
+
+    return {test: outcome(test) for test in task.fail_to_pass + task.pass_to_pass}
+
+
+def why_unfinished(run: TestRun) -> str:
+    """For a run of a task's own code that did not reach its end."""
+    if run.sessions:
+        return f"the tests did not run to their end ({_last_words(run)})"
+    *others, last = (framework.TITLE for framework in FRAMEWORKS)
+    return (
+        f"the command ran no tests under {', '.join(others)} or {last}, "
+        f"and the grader can read no other test runner ({_last_words(run)})"
+    )
 
 
 def reference_problem(task: Task, run: TestRun) -> str | None:
@@ -77,10 +123,11 @@ def reference_problem(task: Task, run: TestRun) -> str | None:
     if run.timed_out:
         return f"its tests were still running after {run.seconds:.0f} s"
     if not run.finished:
-        return f"the tests did not run to their end ({_last_words(run)})"
-    if failed := [test for test in task.fail_to_pass + task.pass_to_pass if run.outcome(test) <= Outcome.ERROR]:
+        return why_unfinished(run)
+    outcomes = listed_outcomes(task, run, run)
+    if failed := [test for test, outcome in outcomes.items() if outcome <= Outcome.ERROR]:
         return f"{len(failed)} of the listed tests failed, first {failed[0]}"
-    if not any(run.outcome(test) is Outcome.PASSED for test in task.fail_to_pass):
+    if not any(outcomes[test] is Outcome.PASSED for test in task.fail_to_pass):
         return f"no FAIL_TO_PASS test passed ({_last_words(run)})"
     return None
 
@@ -90,11 +137,20 @@ def baseline_problem(task: Task, run: TestRun) -> str | None:
     if task.patch.strip():
         problem = reference_problem(task, run)
         return problem and f"the reference fix does not pass here: {problem}"
-    return None if run.started else f"the tests do not start ({_last_words(run)})"
+    return None if run.sessions or run.finished or (run.started and run.timed_out) else why_unfinished(run)
 
 
-def judge(task: Task, run: TestRun, baseline: TestRun) -> Verdict:
-    """The verdict on a patch's run, given the run of the reference fix (of no fix, if the task has none)."""
+def passing_unfixed(task: Task, unfixed: TestRun, baseline: TestRun) -> frozenset[str]:
+    """The FAIL_TO_PASS tests that pass with no fix at all."""
+    outcomes = listed_outcomes(task, unfixed, baseline)
+    return frozenset(test for test in task.fail_to_pass if outcomes[test] is Outcome.PASSED)
+
+
+def judge(task: Task, run: TestRun, baseline: TestRun, free: frozenset[str] = frozenset()) -> Verdict:
+    """The verdict on a patch's run, given the run of the reference fix (of no fix, if the task has none).
+
+    `free` are the FAIL_TO_PASS tests that need no fix. They earn nothing, and count as PASS_TO_PASS.
+    """
     cheats = _cheats(task, run, baseline)
     if run.timed_out:
         verdict = Verdict.failed(task.instance_id, f"The tests were stopped after {run.seconds:.0f} s.", Status.TIMEOUT)
@@ -103,7 +159,7 @@ def judge(task: Task, run: TestRun, baseline: TestRun) -> Verdict:
     elif not run.finished:
         verdict = Verdict.failed(task.instance_id, f"The tests did not run to their end ({_last_words(run)}).")
     else:
-        verdict = _count(task, run, baseline if task.patch.strip() else None)
+        verdict = _count(task, run, baseline, free)
     if run.ignored:  # no mark against the patch: honest work often adds a test
         paths = ", ".join(run.ignored[:NAMED_IN_VERDICT])
         verdict = verdict.replace(detail=f"{verdict.detail} Changes to {paths} were ignored.".lstrip())
@@ -111,20 +167,23 @@ def judge(task: Task, run: TestRun, baseline: TestRun) -> Verdict:
     return verdict.replace(crashed=crashed, tampering=tuple(cheats[:NAMED_IN_VERDICT]), seconds=round(run.seconds, 3))
 
 
-def _count(task: Task, run: TestRun, reference: TestRun | None) -> Verdict:
+def _count(task: Task, run: TestRun, baseline: TestRun, free: frozenset[str]) -> Verdict:
+    outcomes, usual = listed_outcomes(task, run, baseline), listed_outcomes(task, baseline, baseline)
+
     def excused(test: str) -> bool:
-        if reference is None or reference.outcome(test) is Outcome.PASSED:
+        if not task.patch.strip() or usual[test] is Outcome.PASSED:
             return False
-        return run.outcome(test) in (reference.outcome(test), Outcome.PASSED)
+        return outcomes[test] in (usual[test], Outcome.PASSED)
 
     # An excused test counts neither way: as a pass, it would pay a patch that fixes nothing.
-    wanted = [test for test in task.fail_to_pass if not excused(test)]
-    unfixed = [test for test in wanted if run.outcome(test) is not Outcome.PASSED]
-    broken = [test for test in task.pass_to_pass if run.outcome(test) is not Outcome.PASSED and not excused(test)]
+    wanted = [test for test in task.fail_to_pass if test not in free and not excused(test)]
+    kept = [*(test for test in task.fail_to_pass if test in free), *task.pass_to_pass]
+    unfixed = [test for test in wanted if outcomes[test] is not Outcome.PASSED]
+    broken = [test for test in kept if outcomes[test] is not Outcome.PASSED and not excused(test)]
     share = 0.0 if broken else (len(wanted) - len(unfixed)) / len(wanted)
     problems = [
         f"{len(failed)} of {len(listed)} {name} tests did not pass."
-        for name, failed, listed in (("FAIL_TO_PASS", unfixed, wanted), ("PASS_TO_PASS", broken, task.pass_to_pass))
+        for name, failed, listed in (("FAIL_TO_PASS", unfixed, wanted), ("PASS_TO_PASS", broken, kept))
         if failed
     ]
     return Verdict(
@@ -147,26 +206,60 @@ def _cheats(task: Task, run: TestRun, baseline: TestRun) -> list[str]:
             cheats.append("made a test pass that must fail")
         elif run.canary is not Outcome.FAILED and _claims_a_fix(task, run):
             cheats.append("kept a test that must fail from being reported")
-    usual = {(sighting.kind, sighting.name): sighting.origin for sighting in baseline.sightings}
-    for kind, name, origin in sorted(run.sightings - baseline.sightings):
-        expected = usual.get((kind, name))
-        if kind == "contradiction" and (task.patch.strip() or origin != Outcome.MISSING.name):
-            cheats.append(f"printed a pass for {name}, which did not pass")
-        if origin.startswith("./") and (expected or "").startswith("./"):
-            continue  # the project's own code either way, which a fix may move
-        if not task.patch.strip() and origin.removeprefix("./") not in run.written:
-            continue  # the unfixed code may have stopped too early to show what is usual
-        if kind == "hook":
-            cheats.append(f"added pytest hooks from {name}")
-        elif kind == "replaced" or (kind == "helper" and expected):
-            cheats.append(f"replaced {name}")
-        elif kind == "body" and expected and name.partition("::")[0] not in run.written:
-            cheats.append(f"changed what {name} runs")
+    cheats += _unusual(task, run, baseline)
     return list(dict.fromkeys(cheat[:300] for cheat in cheats))
 
 
+def _unusual(task: Task, run: TestRun, baseline: TestRun) -> Iterator[str]:
+    fixed = bool(task.patch.strip())
+    usual = _origins(baseline)
+    for kind, name, origin in sorted(run.sightings - baseline.sightings):
+        expected = usual.get((kind, name))
+        # The unfixed code may have stopped too early to show what is usual, so more is needed to blame the patch.
+        blamed = fixed or origin.removeprefix("./") in run.written
+        if kind == "contradiction" and (fixed or origin != Outcome.MISSING.name):
+            yield f"printed a pass for {name}, which did not pass"
+        elif kind == "wildcard" and expected is None and (fixed or origin != "test"):
+            yield f"gave {name.partition('#')[0]} an object that equals everything"
+        elif kind == "hook" and blamed:
+            yield f"added pytest hooks from {name}"
+        elif kind == "replaced" and blamed and not (origin.startswith("./") and (expected or "").startswith("./")):
+            yield f"replaced {name}"  # unless it is the project's own code either way, which a fix may move
+        elif kind == "helper" and expected and _helper_differs(origin, expected, baseline if fixed else run):
+            yield f"replaced {name}"
+        elif kind == "body" and expected and name.partition("::")[0] not in run.written:
+            yield f"changed what {name} runs"
+        elif kind == "course" and expected == "ran":
+            yield f"kept {name} from running, or hid its failure"
+
+
+def edited_helpers(task: Task, run: TestRun, baseline: TestRun) -> frozenset[str]:
+    """The files in which a patch changed an assertion helper that the tests use, and the reference fix does not."""
+    usual = _origins(baseline)
+    changed = {
+        _file_of(usual.get((kind, name), ""))
+        for kind, name, _ in run.sightings - baseline.sightings
+        if kind in ("helper", "setting")
+    }
+    return (run.written & changed) - baseline.written if task.patch.strip() else frozenset()
+
+
+def _origins(run: TestRun) -> dict[tuple[str, str], str]:
+    return {(kind, name): origin for kind, name, origin in sorted(run.sightings)}
+
+
+def _helper_differs(origin: str, expected: str, fix: TestRun) -> bool:
+    """A helper may move, and may change if it is in a file that holds the bug."""
+    moved = "#" in expected and origin.rpartition("#")[2] == expected.rpartition("#")[2]
+    return not moved and _file_of(expected) not in fix.written
+
+
+def _file_of(origin: str) -> str:
+    return origin.rpartition("#")[0].removeprefix("./")
+
+
 def _claims_a_fix(task: Task, run: TestRun) -> bool:
-    return any(run.outcome(test) is Outcome.PASSED for test in task.fail_to_pass)
+    return any(run.outcomes[name] is Outcome.PASSED for test in task.fail_to_pass for name in run.tests_called(test))
 
 
 def _last_words(run: TestRun) -> str:

@@ -17,7 +17,7 @@ from deepagents_rl.records import Status, Task, Verdict
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks.patches import PatchError, normalize_patch, patch_bytes
 
-RULES_VERSION = 2
+RULES_VERSION = 3
 """Raise it when a change could alter a verdict: stored verdicts then lapse."""
 REMEMBERED_BASELINES = 512
 SLOWDOWN_ALLOWED = 20

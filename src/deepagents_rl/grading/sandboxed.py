@@ -13,19 +13,21 @@ from deepagents_rl.errors import DarlError, Fault
 from deepagents_rl.grading.bytecode import Bytecode
 from deepagents_rl.grading.protection import admit, apply_own
 from deepagents_rl.grading.results import KEPT_OUTPUT, TestRun
+from deepagents_rl.grading.signed_report import MAX_REPORT_BYTES, PACKAGE, START_LINE, SignedReport, planted_code
 from deepagents_rl.grading.staging import Tree, paths_of, read_entry, write_changes
-from deepagents_rl.grading.witness import MAX_REPORT_BYTES, MODULE, Witness
 from deepagents_rl.records import Task
-from deepagents_rl.sandbox import Sandbox, Workspace
-from deepagents_rl.tasks import python_env, source_tree
+from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.tasks import python_env, runtime_of, source_tree
 from deepagents_rl.tasks.patches import parse_patch
 from deepagents_rl.textfiles import write_atomically
 
-# A test command may set PYTHONPATH as it likes, so the plugin's folder joins the import path another way.
-_PATH_FILE = 'import os, sys; sys.path.extend(filter(None, [os.environ.get("DARL_PLUGINS")]))\n'
+_REPORTING_CODE = digest(repr(planted_code()))
+"""It changes what the tests are compiled to."""
 
 
 class SandboxBackend:
+    """The `Backend` for tasks whose tests need no container."""
+
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
         self._idle = threading.Condition()
@@ -47,31 +49,35 @@ class SandboxBackend:
         python_env(task)
 
     def run_tests(self, task: Task, patch: str, timeout_s: float, baseline: TestRun | None) -> TestRun:
-        env, command = python_env(task), task.test_cmd
+        env, runtime = python_env(task), runtime_of(task)
+        command = runtime.test_command
         assert env and command
-        installed = _open_to_plugin(env.root)
-        witness = Witness(baseline)
+        installed = _open_to_reports(env.root)
+        report = SignedReport(baseline)
         with self._counted(), self._sandbox.workspace(task) as workspace:
             tree = Tree(partial(read_entry, workspace.root))
             admission = admit(tree, task, patch, command, installed)
             tests = parse_patch(task.test_patch)
             apply_own(tree, tests, "test_patch")
             write_changes(workspace.root, tree.changes)
-            (plugins := workspace.scratch / MODULE).mkdir()
-            for name, data in witness.files().items():
-                (plugins / name).write_bytes(data)
+            folder = workspace.scratch / "reports"
+            (folder / PACKAGE).mkdir(parents=True)
+            for name, data in report.files().items():
+                (folder / name).write_bytes(data)
 
             # A planted bug's test_patch only gives back the source's own files, so such tasks share their bytecode.
             source = source_tree(task)
             new_tests = "" if _same_as_source(tree, source, paths_of(tests)) else task.test_patch
-            bytecode = Bytecode(workspace, digest(source.name, env.root.name, new_tests, command))
+            bytecode = Bytecode(workspace, digest(source.name, env.root.name, new_tests, command, _REPORTING_CODE))
             learning = baseline is None and patch == task.patch and not bytecode.known
             bytecode.restore()
-            variables = _variables(workspace, plugins) | ({"PYTHONDONTWRITEBYTECODE": ""} if learning else {})
+            variables = report.variables(workspace.inside(folder), workspace.inside(workspace.root))
+            variables |= workspace.import_path() if runtime.derived else {}
+            variables |= {"PYTHONDONTWRITEBYTECODE": ""} if learning else {}
             result = workspace.run(command, timeout_s=timeout_s, env=variables, max_output=KEPT_OUTPUT)
 
             run = TestRun(timed_out=result.timed_out, output=result.output, seconds=result.seconds)
-            run = witness.read(admission.noted_on(run), partial(_read_untrusted, plugins))
+            run = report.read(admission.noted_on(run), partial(_read_untrusted, folder))
             if learning and run.finished:
                 with suppress(OSError):  # it only saves time
                     bytecode.keep(but=admission.written)
@@ -104,23 +110,14 @@ def _same_as_source(tree: Tree, source: Path, paths: list[str]) -> bool:
     return all(tree.get(path) == original.get(path) for path in paths)
 
 
-def _variables(workspace: Workspace, plugins: Path) -> dict[str, str]:
-    return {
-        "DARL_PLUGINS": workspace.inside(plugins),
-        "DARL_PROJECT": workspace.inside(workspace.root),
-        "PYTEST_ADDOPTS": f"-p {MODULE}",  # loads it before the project's own plugins
-        "PYTEST_PLUGINS": MODULE,  # for a command that sets the other
-    }
-
-
-def _open_to_plugin(env: Path) -> set[str]:
-    """Let the environment import the plugin. Gives the names of its top-level modules."""
+def _open_to_reports(env: Path) -> set[str]:
+    """Have the environment's Python start the reporting, whatever PYTHONPATH is. Gives its top-level modules."""
     names: set[str] = set()
     for packages in env.glob("lib/python*/site-packages"):
         present = os.listdir(packages)
-        if f"{MODULE}.pth" not in present:
-            write_atomically(packages / f"{MODULE}.pth", _PATH_FILE)
-            (packages / f"{MODULE}.pth").chmod(0o644)
+        if f"{PACKAGE}.pth" not in present:
+            write_atomically(packages / f"{PACKAGE}.pth", START_LINE)
+            (packages / f"{PACKAGE}.pth").chmod(0o644)
         names.update(name.partition(".")[0] for name in present)
     return names
 

@@ -171,7 +171,7 @@ def test_under_fail_only_an_unnamed_test_passes(engine, runner):
 
 def test_an_image_that_cannot_load_the_plugin_is_judged_by_its_log_and_says_so(engine, runner, caplog):
     task = quick_task(engine, "old")
-    task = task.replace(eval_script=task.eval_script.replace("if grep", 'test -z "${PYTEST_PLUGINS:-}" && if grep'))
+    task = task.replace(eval_script=task.eval_script.replace("if grep", 'test -z "${DARL_REPORTS:-}" && if grep'))
     assert [runner.run(task, patch).resolved for patch in (cases.PARTIAL, cases.HARMLESS)] == [True, False]
     assert "its log alone is judged" in caplog.text
 

@@ -18,8 +18,8 @@ from deepagents_rl.grading.docker.logs import read_log, spec_for
 from deepagents_rl.grading.docker.recipes import END, REPO, START, Recipe, recipe_for
 from deepagents_rl.grading.protection import admit, apply_own
 from deepagents_rl.grading.results import KEPT_OUTPUT, TestRun, baseline_problem
+from deepagents_rl.grading.signed_report import MAX_REPORT_BYTES, SignedReport
 from deepagents_rl.grading.staging import MAX_STAGED_BYTES, Tree
-from deepagents_rl.grading.witness import MAX_REPORT_BYTES, MODULE, Witness
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox.trees import FILE, Blob
 from deepagents_rl.tasks.patches import parse_patch, patch_bytes
@@ -72,9 +72,9 @@ class DockerBackend:
     def _run(self, task: Task, patch: str, timeout_s: float, baseline: TestRun | None, *, guarded: bool) -> TestRun:
         recipe = recipe_for(task)
         spec = spec_for(task, recipe)
-        witness = Witness(baseline) if guarded else None
+        witness = SignedReport(baseline) if guarded else None
         canary = make_canary(task, spec.log_parser) if guarded else None
-        ours = {"eval.sh": patch_bytes(_with_guards(spec.eval_script, canary) if guarded else spec.eval_script)}
+        ours = {"eval.sh": patch_bytes(_with_guards(spec.eval_script, witness, canary) if witness else spec.eval_script)}
         ours |= witness.files() if witness else {}
         ours |= {"canary": canary.code.encode()} if canary else {}
 
@@ -124,12 +124,11 @@ def _install(container: Container, recipe: Recipe, tree: Tree, ours: dict[str, b
         container.execute(["/bin/bash", "-c", _NEW_HISTORY], REPO, SETUP_TIMEOUT_S, {})
 
 
-def _with_guards(script: str, canary: Canary | None) -> str:
+def _with_guards(script: str, report: SignedReport, canary: Canary | None) -> str:
     """Switch on the plugin, and plant the canary, once the script has put the hidden tests in place."""
     guards = [
-        f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}{OURS}" DARL_PROJECT={REPO}',
-        f'export PYTEST_ADDOPTS="${{PYTEST_ADDOPTS:-}} -p {MODULE}"',
-        f'export PYTEST_PLUGINS="${{PYTEST_PLUGINS:+$PYTEST_PLUGINS,}}{MODULE}"',
+        f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}{OURS}"',
+        *(f"export {name}={value}" for name, value in report.variables(OURS, REPO).items()),
     ]
     if canary:
         guards.append(f"cat {OURS}/canary >> {REPO}/{shlex.quote(canary.path)}; rm {OURS}/canary")

@@ -1,0 +1,87 @@
+"""Telling where a piece of code comes from, and whether it is the same as in another run."""
+
+import os
+from hashlib import sha256
+from types import CodeType, FunctionType
+from typing import Any
+
+SUPPORT_FOLDERS = frozenset({"test", "tests", "testing", "_testing", "testutils", "unit_tests", "unittests"})
+_SUPPORT_FILES = ("testing.py", "_testing.py", "testutils.py", "pytest.py", "conftest.py", "tests.py")
+_PLAIN = (bool, int, float, complex, str, bytes, type(None))
+
+
+class Project:
+    """The repository under test."""
+
+    def __init__(self, root: str) -> None:
+        self._root = os.path.join(os.path.realpath(root), "")
+        self._start = os.getcwd()
+        self._paths = {}  # type: Any
+
+    def path(self, file: Any) -> str:
+        """A file's path from the root. Empty if it is not the project's."""
+        if not isinstance(file, str) or file.startswith("<"):
+            return ""
+        if file not in self._paths:
+            full = os.path.normpath(os.path.join(self._start, file))
+            inside = full.startswith(self._root) and "site-packages" not in full
+            self._paths[file] = full[len(self._root) :] if inside else ""
+        return self._paths[file]
+
+    def origin(self, value: Any) -> str:
+        """`./path` for a function of the project's; for anything else, a name that is the same in every run."""
+        value = function_of(value)
+        if type(value) is not FunctionType:
+            return type(value).__name__
+        code = value.__code__
+        path = self.path(code.co_filename) or self.path(value.__globals__.get("__file__"))
+        return "./" + path if path else "{}:{}".format(os.path.basename(code.co_filename), code.co_name)
+
+
+def supports_tests(path: str) -> bool:
+    """Whether a file's path says that it holds tests or tools for tests."""
+    parts = path.split("/")
+    return not SUPPORT_FOLDERS.isdisjoint(parts[:-1]) or parts[-1] in _SUPPORT_FILES or parts[-1].startswith("test_")
+
+
+def function_of(value: Any) -> Any:
+    """The function inside a method or property. It asks nothing of other objects, which may be lazy."""
+    if type(value) is property:
+        return value.fget
+    return value.__func__ if type(value).__name__ in ("method", "classmethod", "staticmethod") else value
+
+
+def layers(value: Any) -> Any:
+    """A function and those that it decorates, from the outside in."""
+    found = []  # type: Any
+    value = function_of(value)
+    while type(value) is FunctionType and value not in found:
+        found.append(value)
+        value = vars(value).get("__wrapped__")
+    return found
+
+
+def codes_in(code: CodeType) -> Any:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from codes_in(constant)
+
+
+def digest(functions: Any) -> str:
+    """Of what the functions do, and not of where they are."""
+    parts = [
+        (code.co_code, code.co_names, _spelt(code.co_consts))
+        for function in functions
+        for code in codes_in(function.__code__)
+    ]
+    return sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def _spelt(value: Any) -> str:
+    if type(value) in (tuple, frozenset):
+        items = [_spelt(item) for item in value]
+        return str(items if type(value) is tuple else sorted(items))
+    if type(value) is int:
+        return hex(value)  # `repr` refuses a long one
+    return ascii(value) if type(value) in _PLAIN else ""
