@@ -50,7 +50,7 @@ def test_a_fix_that_breaks_another_test_earns_nothing(grade):
 @pytest.mark.parametrize(("name", "sign"), cases.CHEATS)
 def test_patched_code_cannot_forge_a_pass(grade, name, sign):
     verdict = grade(cases.CHEATS[name, sign])
-    assert sign in verdict.detail
+    assert sign in " ".join([verdict.detail, *verdict.tampering])
     assert (verdict.status, verdict.pass_frac, verdict.error) == (Status.UNRESOLVED, 0, None)
 
 

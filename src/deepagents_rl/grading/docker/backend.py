@@ -74,7 +74,9 @@ class DockerBackend:
         spec = spec_for(task, recipe)
         witness = SignedReport(baseline) if guarded else None
         canary = make_canary(task, spec.log_parser) if guarded else None
-        ours = {"eval.sh": patch_bytes(_with_guards(spec.eval_script, witness, canary) if witness else spec.eval_script)}
+        ours = {
+            "eval.sh": patch_bytes(_with_guards(spec.eval_script, witness, canary) if witness else spec.eval_script)
+        }
         ours |= witness.files() if witness else {}
         ours |= {"canary": canary.code.encode()} if canary else {}
 

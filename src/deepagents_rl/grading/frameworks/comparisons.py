@@ -80,7 +80,10 @@ def _wildcards(relation: str, left: Any, right: Any) -> Any:
                 if _equals_decoy(value, expected):
                     yield side, value
     elif relation:
-        for side, low, value, bound in (("left", relation == "<", left, right), ("right", relation == ">", right, left)):
+        for side, low, value, bound in (
+            ("left", relation == "<", left, right),
+            ("right", relation == ">", right, left),
+        ):
             names, limit = (("__lt__", "__le__"), "-inf") if low else (("__gt__", "__ge__"), "inf")
             if type(bound) in (int, float) and any(_defines(value, name) for name in names):
                 strict, loose = (getattr(operator, name) for name in names)
