@@ -55,12 +55,14 @@ def test_the_fix_s_new_files_and_tests_neither_earn_nor_cost(task):
             {(p, "") for p in ("a/b.py", "my file.py", "Makefile", ".ci/x.sh")},
         ),
         ("<think>\nx.py\n</think>\na\\b.py", {("a/b.py", "")}),
+        ("a/b.py::f, Makefile and my file.py", {("a/b.py", "f"), ("Makefile", ""), ("my file.py", "")}),
+        ("a/b.py, a/b.py::f\nold (1).py", {("a/b.py", ""), ("a/b.py", "f"), ("old (1).py", "")}),
         ("<think>\na/b.py", set()),
         ("It is not in a/b.py.", set()),
     ],
 )
 def test_answers_as_models_write_them(answer, places):
-    assert named_places(answer, frozenset({"a/b.py", "my file.py", "Makefile"})) == places
+    assert named_places(answer, frozenset({"a/b.py", "my file.py", "Makefile", "old (1).py"})) == places
 
 
 def test_the_tools_only_read_and_the_last_turn_is_announced(task):

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from deepagents_rl.config import load_config
 from deepagents_rl.envs import make_env, worked_example
-from deepagents_rl.envs.shell import EXAMPLE, code_blocks, fenced
+from deepagents_rl.envs.fences import code_blocks, fenced
+from deepagents_rl.envs.shell import EXAMPLE
 from deepagents_rl.errors import DarlError
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox
@@ -58,6 +59,42 @@ def test_anything_else_runs_nothing(env, task):
         assert len(session.step(fenced("true") + "\n```bash\nrm calc.py", cut_off=True).calls) == 1
         assert session.step("Fixed:\n```python\nx = 1\n```").done
         assert session.finish().patch == ""
+
+
+SHOWN = "Use it so:\n```python\nadd(1, 2)\n```\nor\n```\nadd\n```"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"cat > a.md <<'EOF'\n{SHOWN}\nEOF",
+        f"cat <<\\A >/dev/null; cat > a.md <<- \"END OF\"  # it's here\nit's\nA\n{SHOWN}\n\tEND OF",
+        f"test $((1 << 2)) = 4 <<< x && echo '{SHOWN}' > a.md",
+    ],
+)
+def test_a_fenced_example_inside_a_command_is_text(env, task, command):
+    with env.open(task) as session:
+        assert session.step(f"```bash\n{command}\ncat a.md\n```\nThat's it.").observations == (SHOWN,)
+
+
+@pytest.mark.parametrize(
+    ("text", "cut_off"),
+    [
+        (f"```bash\ncat > a.md <<'EOF'\n{SHOWN}\n```", False),
+        ("```bash\ncat > a.md <<'EOF'\nUse it so:\n```\nadd(1,", True),
+        ("```bash\ntouch a\n```bash\ntouch b\n```", False),
+        ("```python\nx = 1\n```bash\ntouch b\n```", False),
+    ],
+)
+def test_a_block_whose_end_is_unclear_does_not_run(env, task, text, cut_off):
+    with env.open(task) as session:
+        step = session.step(text, cut_off=cut_off)
+    assert not step.calls and ("cut off" if cut_off else "unclear where yours ends") in step.observations[0]
+
+
+def test_commands_that_another_block_shows_do_not_run():
+    shown = "\n".join(map(fenced, "ab"))
+    assert code_blocks(f"```markdown\n{shown}\n```") == [("markdown", shown, True)]
 
 
 @given(st.text("`ab \n#'", min_size=1).map(str.strip))

@@ -18,6 +18,7 @@ FILES = {
     "crlf.py": b"a = 1\r\nb = 2\r\n",
     "mixed.py": b"a = 1\r\nb = 2\nc = 3\r\nd = 4\n\n",
     "latin.py": b"# coding: latin-1\n# caf\xe9\nz = 1\n",
+    "gbk.py": "# 模块\n# coding: gbk\nname = '中文'\n".encode("gbk"),
     "bom.py": b"\xef\xbb\xbfq = 1\n",
     "old.py": "print 'two'\n",
     "long.txt": "".join(f"line {n}\n" for n in range(1, 501)),
@@ -69,6 +70,8 @@ def test_invented_paths(workspace):
         ("glob", {"pattern": "*.py", "path": "pkg/deep"}, "pkg/deep/core.py"),
         ("grep", {"pattern": "x = 1"}, "pkg/core.py:1: x = 1\npkg/core.py:2: x = 1"),
         ("grep", {"pattern": "café", "path": "latin.py"}, "latin.py:2: # café"),
+        ("grep", {"pattern": "中文"}, "gbk.py:3: name = '中文'"),
+        ("read_file", {"file_path": "gbk.py", "offset": 2}, "3\tname = '中文'"),
         ("grep", {"pattern": "x.*1"}, "No match. The pattern is literal text, not a regex."),
         ("read_file", {"file_path": "long.txt", "offset": "499", "extra": 1}, "500\tline 500"),
         ("read_file", {"file_path": "image.bin"}, "Error: image.bin is a binary file."),
@@ -98,6 +101,8 @@ def test_a_read_reports_only_the_lines_that_it_shows(workspace):
         ("crlf.py", "a = 1", "a = 1\nc = 1", b"a = 1\r\nc = 1\r\nb = 2\r\n"),
         ("mixed.py", "a = 1\nb = 2\nc = 3\nd", "a = 1\nb = 5\nc = 3\ne", b"a = 1\r\nb = 5\nc = 3\r\ne = 4\n\n"),
         ("latin.py", "z = 1", "z = 'é'", b"# coding: latin-1\n# caf\xe9\nz = '\xe9'\n"),
+        ("gbk.py", "中文", "汉字", "# 模块\n# coding: gbk\nname = '汉字'\n".encode("gbk")),
+        ("gbk.py", "# coding: gbk\n", "", "# 模块\nname = '中文'\n".encode()),
         ("bom.py", "q = 1", "q = 2", b"\xef\xbb\xbfq = 2\n"),
         ("old.py", "two", "2", b"print '2'\n"),
     ],
@@ -115,7 +120,7 @@ def test_an_edit_leaves_other_bytes_alone(workspace, path, old, new, after):
         ("calc.py", "2\t    return a - b", "x", "line numbers"),
         ("mixed.py", "\n", "", "occurs 5 times"),
         ("calc.py", "", "x", "empty"),
-        ("latin.py", "z", "€", "latin-1"),
+        ("latin.py", "z", "€", "iso-8859-1"),
     ],
 )
 def test_a_failed_edit_says_why_and_changes_nothing(workspace, path, old, new, hint):
@@ -128,6 +133,17 @@ def test_replace_all_and_whole_files(workspace):
     assert result.text == "Edited pkg/core.py in 2 places."
     call(workspace, "write_file", file_path="crlf.py", content="c = 3\n")
     assert (workspace.root / "crlf.py").read_bytes() == b"c = 3\r\n"
+
+
+@pytest.mark.parametrize("path", ["gbk.py", "latin.py", "calc.py", "new.py"])
+@pytest.mark.parametrize("declared", ["gbk", "shift_jis", "utf-8", "unknown", "idna", "utf-16", "rot13"])
+def test_a_written_file_is_stored_as_it_declares(workspace, path, declared):
+    content = f"# -*- coding: {declared} -*-\nname = '表'\n"
+    assert call(workspace, "write_file", file_path=path, content=content).ok
+    assert (workspace.root / path).read_bytes() == content.encode(
+        declared if declared in ("gbk", "shift_jis") else "utf-8"
+    )
+    assert call(workspace, "read_file", file_path=path, offset=1).text == "2\tname = '表'"
 
 
 def test_broken_syntax_is_reported(workspace):

@@ -11,7 +11,6 @@ from deepagents_rl.envs.changes import Change
 from deepagents_rl.envs.lines import rewrites
 from deepagents_rl.envs.symbols import MODULE
 from deepagents_rl.envs.tool_calls import MAX_CALLS
-from deepagents_rl.envs.tool_use import printable
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Task, ToolCall
 from deepagents_rl.sandbox.matches import is_code
@@ -63,8 +62,6 @@ def plan_fix(task: Task, reference: Sequence[Change], *, can_test: bool) -> Plan
         else:
             steps = replacements(change.before.removeprefix("\ufeff"), change.after.removeprefix("\ufeff"))
             edits += [_call("edit_file", file_path=change.path, old_string=s.old, new_string=s.new) for s in steps]
-    if any(text != printable(text) for call in edits for text in call.arguments.values()):
-        raise InputError(f"{task.instance_id}: its fix changes text that is not UTF-8. Leave the task out.")
     reads = [read for change in reference for read in reads_of(change)]
     names = sorted(name for change in reference for name in change.functions or () if name != MODULE)
     summary = f"Fixed {', '.join(f'`{name}`' for name in names[:3] or [reference[0].path])}."

@@ -1,6 +1,5 @@
 """The files that a reference fix touches, as text that a model can be shown and can rewrite with no workspace."""
 
-import codecs
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ from deepagents_rl.envs.changes import Change, changes_of, reference_changes
 from deepagents_rl.envs.likeness import change_likeness
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Task
+from deepagents_rl.sandbox.editing import encoding_after
 from deepagents_rl.tasks.diffs import make_patch
 from deepagents_rl.tasks.patches import PatchError, patch_bytes
 
@@ -22,7 +22,7 @@ class FixedFile:
     encoding: str = "utf-8"
 
     def encode(self, text: str) -> bytes:
-        return text.encode(self.encoding, errors="backslashreplace")
+        return text.encode(encoding_after(self.before, text, self.encoding), errors="backslashreplace")
 
     def stored(self, text: str) -> str | None:
         """A text of this file in the form that patches take."""
@@ -33,7 +33,7 @@ def fixed_files(task: Task, listed: Mapping[str, str] | None = None) -> tuple[Fi
     """The text files that the task's fix changes, read from `listed` or else from the task's source."""
     try:
         changes = (
-            changes_of(task.patch, lambda path: patch_bytes(listed[path]) if path in listed else None)
+            changes_of(task.patch, lambda path: patch_bytes(listed[path]) if path in listed else None, as_utf8=True)
             if listed
             else reference_changes(task)
         )
@@ -41,7 +41,7 @@ def fixed_files(task: Task, listed: Mapping[str, str] | None = None) -> tuple[Fi
         raise InputError(
             f"{task.instance_id}: the fix does not apply to the files that the row lists ({error}). Remove the row."
         ) from error
-    return tuple(_decoded(change) for change in changes if (change.before or "") != (change.after or ""))
+    return tuple(_without_mark(change) for change in changes if (change.before or "") != (change.after or ""))
 
 
 def likeness_to_fix(edits: Mapping[FixedFile, str]) -> float:
@@ -57,11 +57,8 @@ def diff_files(edits: Mapping[FixedFile, str]) -> str:
     return "".join(make_patch(file.path, file.stored(file.before), file.stored(text)) for file, text in edits.items())
 
 
-def _decoded(change: Change) -> FixedFile:
-    path, before, after = change.path, patch_bytes(change.before or ""), patch_bytes(change.after or "")
-    marked = before.startswith(codecs.BOM_UTF8) and after.startswith(codecs.BOM_UTF8)
-    encoding = "utf-8-sig" if marked else "utf-8"
-    try:
-        return FixedFile(path, before.decode(encoding), after.decode(encoding), encoding)
-    except UnicodeDecodeError:  # Latin-1 gives back any bytes
-        return FixedFile(path, before.decode("latin-1"), after.decode("latin-1"), "latin-1")
+def _without_mark(change: Change) -> FixedFile:
+    before, after = change.before or "", change.after or ""
+    if before.startswith("\ufeff") and after.startswith("\ufeff"):
+        return FixedFile(change.path, before[1:], after[1:], "utf-8-sig")
+    return FixedFile(change.path, before, after, change.encoding)

@@ -20,6 +20,7 @@ FUNCTION_SHARE = 0.25
 
 _DECORATION = re.compile(r"\s*+(?:[-*+]\s|\d++[.)]\s)?+\s*+")
 _LOOKS_LIKE_PATH = re.compile(r"(?=.*?(?:/|\.\w))[\w./@+*-]++")
+_SEPARATOR = re.compile(r"[,;] *+(?:and )?(?=\S)| and ")
 _LONGEST_LINE = 1000
 
 
@@ -121,12 +122,21 @@ def named_places(answer: str, files: frozenset[str]) -> set[tuple[str, str]]:
     places = set()
     for line in without_thinking(answer).split("\n"):
         line = _DECORATION.sub("", line[:_LONGEST_LINE], count=1).replace("`", "").replace("**", "")
-        path, _, name = line.rstrip(" \t\r\"',.").lstrip("\"'").partition("::")
-        path = re.split(r":| - | \(| #", path, maxsplit=1)[0].strip().replace("\\", "/")
-        if (known := repository_path(path, files)) in files or _LOOKS_LIKE_PATH.fullmatch(path):
-            function = re.match(r"[\w.]*", name.strip().replace("::", "."))
-            places.add((known, function[0] if function else ""))
+        listed = [_place(part, files) for part in _SEPARATOR.split(line)]
+        if all(path in files for path, _ in listed):
+            places.update(listed)
+        elif (place := _place(line, files))[0] in files or _LOOKS_LIKE_PATH.fullmatch(place[0]):
+            places.add(place)
     return places
+
+
+def _place(text: str, files: frozenset[str]) -> tuple[str, str]:
+    path, _, name = text.rstrip(" \t\r\"',.").lstrip("\"'").partition("::")
+    if repository_path(path, files) not in files:  # a remark may follow, but a real name may look like one
+        path = re.split(r":| - | \(| #", path, maxsplit=1)[0].strip().replace("\\", "/")
+    function = re.match(r"[\w.]*", name.strip().replace("::", "."))
+    known = repository_path(path, files)
+    return known if known in files else path, function[0] if function else ""
 
 
 def f1(named: Set[object], wanted: Set[object]) -> float:

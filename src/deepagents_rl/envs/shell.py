@@ -1,14 +1,15 @@
 """`shell`: the model fixes an issue with one fenced `bash` block a turn."""
 
-import re
 import shlex
-from typing import NamedTuple
+from collections.abc import Mapping
+from functools import partial
 
 from deepagents_rl.envs import worked_example as example
 from deepagents_rl.envs.base import Outcome, Session, Step
 from deepagents_rl.envs.demonstrations import as_turns, plan_fix
+from deepagents_rl.envs.fences import SHELLS, code_blocks, fenced
 from deepagents_rl.envs.repository import RepairEnv
-from deepagents_rl.envs.tool_use import CUT_OFF, ToolUse, without_thinking
+from deepagents_rl.envs.tool_use import CUT_OFF, ToolUse
 from deepagents_rl.errors import DarlError
 from deepagents_rl.records import Message, Script, Task, ToolCall
 from deepagents_rl.sandbox import Workspace
@@ -17,20 +18,7 @@ SYSTEM = (
     "Fix the issue with one ```bash block a turn, which runs at the repository's root. "
     "When it is fixed, answer without a block."
 )
-_OPENING = re.compile(r"(`{3,}+)[ \t]*+(\w*+)")
 _PATTERN = example.BUG.replace("*", r"\*")
-_SHELLS = ("bash", "sh", "shell")
-
-
-class Block(NamedTuple):
-    language: str
-    text: str
-    closed: bool
-
-
-def fenced(command: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", command))])
-    return f"{fence}bash\n{command}\n{fence}"
 
 
 EXAMPLE = (
@@ -56,7 +44,8 @@ class ShellEnv(RepairEnv):
 
     def demonstrate(self, task: Task) -> Script:
         plan = plan_fix(task, self.reference(task), can_test=self.can_test(task))._replace(outlines=[])
-        turns = as_turns(plan, self.config.env.max_turns, lambda calls: fenced("\n".join(map(_command, calls))))
+        command = partial(_command, {change.path: change.encoding for change in self.reference(task)})
+        turns = as_turns(plan, self.config.env.max_turns, lambda calls: fenced("\n".join(map(command, calls))))
         return Script(instance_id=task.instance_id, turns=turns)
 
 
@@ -68,17 +57,19 @@ class _Session:
         self.prompt = opening.replace(forced_turn=fenced("ls") if settings.force_first_tool else None)
 
     def step(self, text: str, *, cut_off: bool = False, forced: bool = False) -> Step:
-        blocks = code_blocks(text)
-        commands = [block for block in blocks if block.language in _SHELLS]
+        blocks = code_blocks(text, cut_off=cut_off)
+        commands = [block for block in blocks if block.language in SHELLS]
         if cut_off and commands and not commands[-1].closed:
             commands.pop()
         if not commands and cut_off:
             return CUT_OFF
-        if not commands and all(block.language for block in blocks):
+        if not commands and all(block.language and block.closed for block in blocks):
             return Step(done=True)
         if len(commands) != 1 or not commands[0].closed or not commands[0].text.strip():
             self.tools.unreadable += 1
             problem = f"Nothing was run. Write exactly one block, like this:\n{fenced('ls')}"
+            if not all(block.closed for block in blocks):
+                problem += "\nIt is unclear where yours ends. Close its quotes, heredocs and fence."
             return Step(observations=(problem,), role="user")
         call = ToolCall(name="execute", arguments={"command": commands[0].text})
         return Step(observations=(self.tools.run(call, forced=forced),), role="user", calls=(call,))
@@ -87,27 +78,7 @@ class _Session:
         return self.env.outcome(self.tools)
 
 
-def code_blocks(text: str) -> list[Block]:
-    """The fenced blocks outside the model's thinking. A longer fence may hold shorter ones, as in Markdown."""
-    blocks = []
-    lines = iter(without_thinking(text).replace("\r\n", "\n").split("\n"))
-    for line in lines:
-        if not (opening := _OPENING.search(line)):
-            continue
-        fence, rest = opening[1], line[opening.end() :]
-        margin = line[: opening.start()] if line[: opening.start()].isspace() else ""
-        body = [rest.strip()] if rest.strip() else []
-        closed = rest.rstrip().endswith(fence)
-        while not closed and (inner := next(lines, None)) is not None:
-            body.append(inner.removeprefix(margin))
-            closed = inner.rstrip().endswith(fence)
-        if closed:
-            body[-1] = body[-1].rstrip().removesuffix(fence)
-        blocks.append(Block(opening[2].lower(), "\n".join(body).strip(), closed))
-    return blocks
-
-
-def _command(call: ToolCall) -> str:
+def _command(encodings: Mapping[str, str], call: ToolCall) -> str:
     """A file tool's call as a command that does the same with any system's tools."""
     given = call.arguments
     path = given.get("file_path", "")
@@ -119,11 +90,10 @@ def _command(call: ToolCall) -> str:
         case "read_file":
             return f"cat {shlex.quote(path)}"
         case "write_file":
-            return _python(
-                path, f"p.parent.mkdir(parents=True, exist_ok=True)\np.write_bytes({_bytes(given['content'])})"
-            )
+            content = _bytes(given["content"], encodings[path])
+            return _python(path, f"p.parent.mkdir(parents=True, exist_ok=True)\np.write_bytes({content})")
         case "edit_file":
-            old, new = _bytes(given["old_string"]), _bytes(given["new_string"])
+            old, new = (_bytes(given[key], encodings[path]) for key in ("old_string", "new_string"))
             return _python(path, f"p.write_bytes(p.read_bytes().replace({old}, {new}))")
     return given.get("command", "ls")
 
@@ -132,5 +102,5 @@ def _python(path: str, code: str) -> str:
     return f"python3 - <<'EOF'\nfrom pathlib import Path\np = Path({path!r})\n{code}\nEOF"
 
 
-def _bytes(text: str) -> str:
-    return repr(text.encode())
+def _bytes(text: str, encoding: str) -> str:
+    return repr(text.encode(encoding, errors="backslashreplace"))

@@ -3,15 +3,19 @@
 import codecs
 import difflib
 import re
+import tokenize
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from contextlib import suppress
 
 from deepagents_rl.sandbox.paths import Mistake
 
 MAX_FILE_BYTES = 8 * 2**20
 _MAX_COMPILED_BYTES = 2**20
 _MAX_HINT_LINES = 20_000
+_HEAD = 1000
+"""Characters in which a declaration of the encoding is looked for."""
 
 
 def is_binary(data: bytes) -> bool:
@@ -19,12 +23,33 @@ def is_binary(data: bytes) -> bool:
 
 
 def decode(data: bytes) -> tuple[str, str]:
-    """The text, and the encoding that gives the same bytes back."""
-    encoding = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"
-    try:
-        return data.decode(encoding), encoding
-    except UnicodeDecodeError:
-        return data.decode("latin-1"), "latin-1"
+    """The text, and the encoding that gives the same bytes back: the declared one, or UTF-8, or else Latin-1."""
+    first = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else _declared(data[:_HEAD].decode("latin-1"))
+    for encoding in filter(None, (first, "utf-8")):
+        with suppress(UnicodeError):
+            if (text := data.decode(encoding)).encode(encoding) == data:
+                return text, encoding
+    return data.decode("latin-1"), "latin-1"
+
+
+def encoding_after(text: str, edited: str, encoding: str) -> str:
+    """The encoding for an edited text. It changes only with the file's declaration."""
+    declared = _declared(edited)
+    return encoding if encoding == "utf-8-sig" or declared == _declared(text) else declared or "utf-8"
+
+
+def _declared(text: str) -> str | None:
+    """The encoding that a comment such as `# coding: gbk` names, if Python could read a source in it."""
+    if "coding" not in (head := text[:_HEAD]):
+        return None
+    # tokenize refuses a first line that is not UTF-8, though the second may declare it.
+    lines = iter(head.encode("ascii", errors="replace").splitlines(keepends=True))
+    with suppress(SyntaxError, LookupError, UnicodeError):
+        encoding, read = tokenize.detect_encoding(lines.__next__)
+        keeps_ascii = "# a\n".encode(encoding, errors="backslashreplace") == b"# a\n"
+        if keeps_ascii and re.search(rb"#.*coding[:=]", b"".join(read)):
+            return encoding
+    return None
 
 
 def split_lines(text: str) -> list[str]:
@@ -33,8 +58,10 @@ def split_lines(text: str) -> list[str]:
 
 
 def rewrite(old: bytes, content: str) -> bytes:
-    """New content for a file, in the line ends and encoding that the file had."""
+    """New content for a file, in the line ends that it had, and in the encoding that it declares or else had."""
     text, encoding = ("", "utf-8") if is_binary(old) else decode(old)
+    if encoding != "utf-8-sig":
+        encoding = _declared(content) or encoding_after(text, content, encoding)
     if encoding == "latin-1" and max(content, default="") > "\xff":
         encoding = "utf-8"
     return _encode(_with_crlf(content) if _mostly_crlf(text) else content, encoding)
@@ -55,7 +82,7 @@ def replace(data: bytes, old: str, new: str, everywhere: bool) -> tuple[bytes, i
     if len(text) + count * (len(new) - len(old)) > MAX_FILE_BYTES:
         raise Mistake("The file would become too large.")
     edited = text.replace(old, new) if plain == text else "".join(_spliced(text, plain.split(old), old, new))
-    return _encode(edited, encoding), count
+    return _encode(edited, encoding_after(text, edited, encoding)), count
 
 
 def _spliced(text: str, around: list[str], old: str, new: str) -> Iterator[str]:

@@ -27,6 +27,10 @@ METHOD = "def area(self):\n    width = self.width\n    return width * self.heigh
 BUG = find_bug((FixedFile("a.py", SOURCE, FIXED),))
 
 
+def test_of_two_functions_neither_is_taken():
+    assert "more than one function" in read_fix(BUG, f"{METHOD.replace('*', '-')}\nNo, rather:\n{METHOD}")
+
+
 def test_the_bug_is_placed():
     assert (BUG.reference.function.name, BUG.reference.lines, BUG.reference.source) == ("Box.area", {13}, FIXED)
 

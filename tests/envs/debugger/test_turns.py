@@ -42,6 +42,17 @@ def test_code_keeps_its_indentation_and_is_never_taken_for_a_label():
     assert parse_turn(format_turn(statement)) == statement
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        TURN.replace("It fails.", "It fails.\nAction: give_up"),
+        format_turn(STATEMENT._replace(detail="def f(x):\n    x += 1\n# ACTION: double it\n    return 2 * x")),
+    ],
+)
+def test_a_label_that_may_be_text_is_not_guessed_at(text):
+    assert parse_turn(text).startswith("Two lines start with ACTION")
+
+
 def test_line_spans():
     assert line_spans("lines 4, 9-7 and 12 to 13") == [range(4, 5), range(7, 10), range(12, 14)]
     assert line_spans("9" * 10_000) == []
@@ -51,7 +62,9 @@ def test_line_spans():
 @given(st.lists(st.sampled_from([*TURN.split("\n"), *FIELDS, ":", "\n", "</think>"]) | st.text(max_size=4)))
 def test_any_text_gives_a_statement_or_a_reason(pieces):
     result = parse_turn("\n".join(pieces))
-    assert isinstance(result, Statement) or result.startswith(("Missing", "CONFIDENCE must", "ACTION must"))
+    assert isinstance(result, Statement) or result.startswith(
+        ("Missing", "CONFIDENCE must", "ACTION must", "Two lines")
+    )
 
 
 @pytest.mark.parametrize("piece", [" ", "*", "\n", "ACTION:", "<think>"])

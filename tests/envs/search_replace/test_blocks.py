@@ -48,6 +48,8 @@ def test_the_forms_that_models_write(text):
         (THINK + "Use a plus.", Failure.NO_PATCH_CONTENT),
         (f"<think>\n{BLOCK}\n</think>", Failure.NO_PATCH_CONTENT),
         (THINK + BLOCK.replace("=======\n", ""), Failure.PATCH_PARSING_FAILED),
+        (THINK + BLOCK.replace("a - b\n", "a - b\n=======\nunder a title\n"), Failure.AMBIGUOUS_DIVIDER),
+        (THINK + BLOCK.replace(">>>>>>>", "=======\n>>>>>>>"), Failure.AMBIGUOUS_DIVIDER),
         (THINK + BLOCK.removesuffix(">>>>>>> REPLACE"), Failure.PATCH_PARSING_FAILED),
         (THINK + BLOCK.removeprefix("### calc.py\n"), Failure.PATCH_PARSING_FAILED),
         (THINK + BLOCK.replace("<<<<<<<", "<<<<"), Failure.PATCH_PARSING_FAILED),

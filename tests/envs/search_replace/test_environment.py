@@ -64,7 +64,7 @@ def test_a_bad_format_earns_the_penalty_and_a_label(task):
     counts = dict.fromkeys(Failure, 0) | {"no_think_tags": 2, "search_not_found": 1}
     rates = dict.fromkeys(["format_accuracy", "similarity", "exact_match"], 0.25)
     assert env.summarize(episodes) == rates | {f"failures/{label}": count for label, count in counts.items()}
-    assert len(env.summarize([])) == 6
+    assert len(env.summarize([])) == len(Failure)
 
 
 @pytest.mark.parametrize("trained", [True, False])

@@ -24,6 +24,40 @@ def write(content):
     return ToolCall(name="write_file", arguments={"file_path": "a.py", "content": content})
 
 
+def xml(*parts):
+    return "<tool_call>\n<function=write_file>\n" + "\n".join(parts) + "\n</function>\n</tool_call>"
+
+
+PATH = "<parameter=file_path>a.py</parameter>"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        xml("<parameter=content>x = 1", PATH),
+        xml(PATH, "<parameter=content>x = 1", "<parameter=mode>w</parameter>"),
+        xml("<parameter=content>x = 1</parameter>,", PATH, PATH),
+        xml(PATH, "<parameter=content>x = 1") + xml(PATH, "<parameter=content>y = 2</parameter>"),
+        xml(PATH, f"<parameter=content>Call it so:\n{XML}\nand wait.</parameter>"),
+        xml(PATH, "<parameter=content>End it with </parameter></function> and wait.</parameter>"),
+        xml(PATH, "<parameter=content>x</parameter>", "<parameter=content>y</parameter>"),
+        "<tool_call>ls<arg_key>path</arg_key><arg_value>a<arg_key>deep</arg_key><arg_value>1</arg_value></tool_call>",
+        '{"name": "write_file", "arguments": {"file_path": "a.py", "content": "x, "mode": "w"}}',
+        '{"name": "write_file", "arguments": {"file_path": "a.py", "content": "x", "content": "y"}}',
+    ],
+    ids=range(10),
+)
+def test_a_value_whose_end_is_unclear_is_not_run(text):
+    parsed = parse(text)
+    assert not parsed.calls and any(why in parsed.problems[0] for why in ("unclear where", "given twice"))
+
+
+def test_markup_and_quotes_that_plainly_belong_to_a_value_stay_in_it():
+    markup, code = '<parameter name="size">1</parameter>.', 'd = {"a": "b", "c": "d"}'
+    assert parse(xml(PATH, f"<parameter=content>{markup}</parameter>")).calls == (write(markup),)
+    assert parse(format_call(write("CODE")).replace("CODE", code)).calls == (write(code),)
+
+
 def test_the_shapes_that_users_report(shared_data):
     for row in map(json.loads, (shared_data / "tool-calls.jsonl").read_text().splitlines()):
         parsed = parse(row["text"])

@@ -55,10 +55,12 @@ def find_bug(files: tuple[FixedFile, ...]) -> Bug | None:
 
 def read_fix(bug: Bug, detail: str) -> Fix | str:
     """The file with the proposed function in place of its namesake, or what is wrong, in words for the model."""
-    code = _function_lines(detail)
+    code, rest = _function_lines(detail)
     name = next((found[1] for line in code if (found := _NAME.match(line))), None)
     if name is None or len(code) > MAX_FIX_LINES:
         return f"DETAIL must be the complete fixed function, from its def line, in at most {MAX_FIX_LINES} lines."
+    if any(map(_NAME.match, rest)):
+        return "DETAIL holds more than one function, so it is unclear which is the fix. Give only that one."
     namesakes = [function for function in bug.functions if short_name(function) == name]
     if not namesakes:
         return f"{bug.file.path} has no function named {name}."
@@ -94,8 +96,8 @@ def _fit(source: str, function: Function, code: list[str]) -> Fix:
     return Fix(function, frozenset(lines), replace_lines(source, span, code))
 
 
-def _function_lines(detail: str) -> list[str]:
-    """The first function in a text, without a fence, copied line numbers, or the prose around it."""
+def _function_lines(detail: str) -> tuple[list[str], list[str]]:
+    """The first function in a text, without a fence, copied line numbers or prose; and the lines after it."""
     lines = [_LINE_NUMBER.sub("", line) for line in detail.split("\n")]
     start = next((index for index, line in enumerate(lines) if _DEFINITION.match(line)), len(lines))
     code: list[str] = []
@@ -109,7 +111,7 @@ def _function_lines(detail: str) -> list[str]:
         code.append(line)
     while code and not code[-1].strip():
         code.pop()
-    return code
+    return code, lines[start + len(code) :]
 
 
 def _indented(code: list[str], indent: str) -> list[str]:

@@ -42,6 +42,8 @@ def parse_turn(text: str) -> Statement | str:
     """The turn's statement, or what is wrong with it, in words for the model."""
     before, closed, after = text.partition("</think>")
     fields = _read_fields(after if closed and "DETAIL:" not in before.partition("<think>")[0] else text)
+    if isinstance(fields, str):
+        return fields
     if missing := [name for name in FIELDS if name not in fields or (name != "DETAIL" and not fields[name].strip())]:
         return f"Missing {', '.join(missing)}. Start a line with each of the five fields."
     confidence, action = _choice(fields["CONFIDENCE"], Confidence), _choice(fields["ACTION"], Action)
@@ -64,19 +66,24 @@ def line_spans(text: str) -> list[range]:
     return [range(low, high + 1) for low, high in ends]
 
 
-def _read_fields(text: str) -> dict[str, str]:
+def _read_fields(text: str) -> dict[str, str] | str:
+    """The fields, or why they cannot be told apart."""
     fields: dict[str, list[str]] = {}
     current: list[str] = []
-    for line in text.replace("\r\n", "\n").split("\n"):
+    lines = iter(text.replace("\r\n", "\n").split("\n"))
+    for line in lines:
         label = _LABEL.match(line)
         # In a function's code, `action: str` is no label.
         if label and ("DETAIL" not in fields or (label[1].isupper() and not line.startswith(" "))):
             if label[1].upper() in fields:
+                code_goes_on = next(filter(str.strip, lines), "").startswith((" ", "\t"))
+                if code_goes_on or len(fields) < len(FIELDS):
+                    return f"Two lines start with {label[1].upper()}, so it is unclear what you mean. Write it once."
                 break  # the model has gone on to imagine its next turn
             current = fields[label[1].upper()] = [line[label.end() :]]
         else:
             current.append(line)
-    return {name: "\n".join(lines) for name, lines in fields.items()}
+    return {name: "\n".join(value) for name, value in fields.items()}
 
 
 def _choice(text: str, choices: Iterable[str]) -> str | None:

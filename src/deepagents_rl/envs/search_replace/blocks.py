@@ -20,6 +20,7 @@ class Failure(StrEnum):
     MALFORMED_THINK_TAGS = "malformed_think_tags"
     NO_PATCH_CONTENT = "no_patch_content"
     PATCH_PARSING_FAILED = "patch_parsing_failed"
+    AMBIGUOUS_DIVIDER = "ambiguous_divider"
     SEARCH_NOT_FOUND = "search_not_found"
 
 
@@ -44,7 +45,9 @@ def parse_answer(text: str, *, require_think: bool) -> list[Block] | Failure:
             return Failure.NO_THINK_TAGS
         if stray_tags or thinking.count("<think>") != 1 or not thinking.partition("<think>")[2].strip():
             return Failure.MALFORMED_THINK_TAGS
-    if blocks is None or len(blocks) > MAX_BLOCKS or any(map(_STRAY_MARKER.match, prose)):
+    if isinstance(blocks, Failure):
+        return blocks
+    if len(blocks) > MAX_BLOCKS or any(map(_STRAY_MARKER.match, prose)):
         return Failure.PATCH_PARSING_FAILED
     return blocks or Failure.NO_PATCH_CONTENT
 
@@ -103,36 +106,36 @@ def format_blocks(blocks: Sequence[Block]) -> str:
     return "\n".join(written)
 
 
-def _read_blocks(lines: Iterator[str]) -> tuple[list[Block] | None, list[str]]:
-    """The blocks, or None if one is broken, and the lines outside them."""
+def _read_blocks(lines: Iterator[str]) -> tuple[list[Block] | Failure, list[str]]:
+    """The blocks, or what is wrong with one, and the lines outside them."""
     blocks, prose, path = [], [], ""
     for line in lines:
         if not (opening := _OPENING.fullmatch(line)):
             prose.append(line)
             if line.lstrip().startswith("### "):
                 path = line.strip()[4:].strip(" `").removeprefix("./").lstrip("/")
-        elif path and (block := _read_block(lines, path, len(opening[1]))):
+        elif isinstance(block := _read_block(lines, path, len(opening[1])), Block):
             blocks.append(block)
         else:
-            return None, prose
+            return block, prose
     return blocks, prose
 
 
-def _read_block(lines: Iterator[str], path: str, width: int) -> Block | None:
+def _read_block(lines: Iterator[str], path: str, width: int) -> Block | Failure:
     opening, divider, closing = "<" * width, "=" * width, ">" * width
     openings, closings = (f"{opening} SEARCH", f"{opening}SEARCH"), (f"{closing} REPLACE", f"{closing}REPLACE")
     sides: list[list[str]] = [[]]
     for line in lines:
         marker = line.rstrip()
-        if marker in closings and len(sides) == 2:
-            return Block(path, tuple(sides[0]), tuple(sides[1]))
+        if marker in closings and path and len(sides) > 1:
+            return Block(path, tuple(sides[0]), tuple(sides[1])) if len(sides) == 2 else Failure.AMBIGUOUS_DIVIDER
         if marker in closings or marker in openings:
             break
-        if marker == divider and len(sides) == 1:
+        if marker == divider:
             sides.append([])
         else:
             sides[-1].append(line)
-    return None
+    return Failure.PATCH_PARSING_FAILED
 
 
 def _find(lines: Sequence[str], wanted: Sequence[str], within: range) -> int | None:

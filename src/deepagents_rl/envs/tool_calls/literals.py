@@ -19,6 +19,8 @@ _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)", re.DOTALL)
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\\": "\\", "/": "/", '"': '"', "'": "'"}
 _STOPS = {quote: re.compile(rf"\\.|{quote}", re.DOTALL) for quote in ('"""', "'''", '"', "'")}
 _CLOSER = re.compile(r"</|<\||```|<tool_call>")
+_BRACE_OR_KEY = re.compile(r"""\{|["']\s*+:""")
+_APOSTROPHE = re.compile(r"\w'\w")
 _AFTER_MEMBER = re.compile(
     r"""\s*+(?:,?\s*+(?:\}|\Z|</|```|"[^"\n]{0,80}"\s*+:|'[^'\n]{0,80}'\s*+:)|,\s*+\w{1,80}\s*+:)"""
 )
@@ -93,7 +95,9 @@ class Reader:
                 raise self._expected("a key or }")
             if not self._skip(":"):
                 raise self._expected("a colon")
-            members[key] = self.value(depth + 1, member=True)
+            value = self.value(depth + 1, member=True)
+            if members.setdefault(key, value) != value:
+                raise Unreadable(f"{key[:40]!r} is given twice")
             if not self._skip(",") and self._lacks_only_brace(members[key]):
                 break
         return members
@@ -114,19 +118,25 @@ class Reader:
     def _string(self, opening: re.Match[str], *, member: bool) -> str:
         raw, quote = opening.groups()
         start = checked = self.position
+        inner = nested = False
         for stop in _STOPS[quote].finditer(self.text, start):
             if stop[0] != quote:
                 continue
             self.position = stop.end()
-            if not member or _AFTER_MEMBER.match(self.text, self.position):
+            # In unescaped code such as {"a": "b"}, the quote that closes "b" looks like the string's own.
+            nested = nested or bool(_BRACE_OR_KEY.search(self.text, max(checked - 1, start), self.position))
+            if not member or (not (inner and nested) and _AFTER_MEMBER.match(self.text, self.position)):
                 body = self.text[start : stop.start()]
                 return body if raw else _unescape(body)
             # Models forget to escape the quotes in code. Past a closing tag, a lost closing quote is likelier.
             if (tag := self.text.find("</tool_call>", checked, self.position)) >= 0:
                 self.position = tag
                 raise Unreadable("a string has no closing quote")
+            inner ^= not _APOSTROPHE.match(self.text, stop.start() - 1)
             self.guessed, checked = True, self.position
         self.position = len(self.text)
+        if nested and not self.cut_off:
+            raise Unreadable("it is unclear where a string ends. Escape the quotes inside it")
         raise Unfinished
 
     def _skip(self, character: str) -> bool:

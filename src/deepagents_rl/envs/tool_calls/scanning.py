@@ -31,6 +31,9 @@ _PARAMETER = re.compile(
     rf"""<parameter(?:=|\ name=)["']?({_NAME})["']?>|<arg_key>({_NAME})</arg_key>\s*+<arg_value>""", re.VERBOSE
 )
 _VALUE_END = re.compile(r"</(?:parameter|arg_value)>(?=\s*+(?:<parameter|<arg_key>|</|\Z))")
+_NEXT_MARKUP = re.compile(
+    rf"(?P<closing></(?:parameter|arg_value)>)|<(?:parameter|arg_key|function|invoke|tool_response|{_TAG})"
+)
 _ELEMENT_END = re.compile(r"</(?:function|invoke)>|(?=</tool_call>)")
 _KEY = re.compile(r"""\{\s*+(?:["']|(?:name|tool)\s*+:)""")
 _CALL_KEY = re.compile(rf"""(?:name|tool|function|action)["']?\s*+:\s*+["']({_NAME})|["']arguments["']\s*+:""")
@@ -144,17 +147,31 @@ class _Scan:
         if self.reader.peek() == "{":
             self._add(Draft(name, self.reader.value()))
             return
-        arguments = {}
+        arguments: dict[str, str] = {}
         while self.reader.peek() and (parameter := self.reader.take(_PARAMETER)):
             end = _VALUE_END.search(self.text, parameter.end())
             self.reader.position = end.end() if end else len(self.text)
             if end is None:
                 raise Unfinished if self.cut_off else Unreadable("a parameter has no closing tag")
             value = self.text[parameter.end() : end.start()]
-            arguments[parameter[1] or parameter[2]] = value.removeprefix("\n").removesuffix("\n")
+            key, value = parameter[1] or parameter[2], value.removeprefix("\n").removesuffix("\n")
+            if self._runs_on(value, name):
+                raise Unreadable(f"it is unclear where {key} ends: it lacks its closing tag, or holds a parameter's")
+            if arguments.setdefault(key, value) != value:
+                raise Unreadable(f"{key} is given twice")
         if not self.reader.take(_ELEMENT_END):
             raise Unreadable("expected <parameter=NAME> or </function>") if self.reader.peek() else Unfinished
+        if (after := _NEXT_MARKUP.search(self.text, self.reader.position)) and after["closing"]:
+            self.reader.position = after.end()
+            raise Unreadable("it is unclear where it ends: a parameter holds closing tags")
         self._add(Draft(name, arguments))
+
+    def _runs_on(self, value: str, name: str) -> bool:
+        """Whether a value may have taken in the next parameter, or have been ended by a tag that it only quotes."""
+        tool = self.tools.get(tool_named(name, self.tools) or "")
+        opened = [found[1] or found[2] for found in _PARAMETER.finditer(value)]
+        unclosed = len(opened) > value.count("</parameter>") + value.count("</arg_value>")
+        return unclosed or any(key in tool.parameters for key in opened if tool)
 
     def _starts_statement(self, mark: re.Match[str]) -> bool:
         """Whether `name(` opens a line or follows another such call. In mid-sentence it is only a mention."""
