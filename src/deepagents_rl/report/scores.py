@@ -80,7 +80,8 @@ def score_evaluations(run: Run) -> list[Score]:
         tally, baseline = Tally(evaluation.rows), baseline_of(evaluation, run.evaluations)
         resolved = _estimate([fmean(samples) for samples in tally.resolved.values()])
         reward = _estimate([fmean(samples) for samples in tally.rewards.values()])
-        scores.append(Score(evaluation, tally.faults, resolved, reward, baseline and contrast(baseline, evaluation)))
+        versus = contrast(baseline, evaluation) if baseline else None
+        scores.append(Score(evaluation, tally.faults, resolved, reward, versus))
     return scores
 
 

@@ -3,6 +3,7 @@
 const escapeLabel = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const themeColor = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const DASHES = ["solid", "dot", "dash", "dashdot", "longdash"];
+const SHAPES = ["circle", "diamond", "square", "triangle-up"];
 
 function runningMean(values) {
   const reach = Math.ceil(values.length / 25);
@@ -45,9 +46,9 @@ function traces(chart, series) {
   const trace = { name, legendgroup: name, x: series.x, y: series.y, line, mode: "lines+markers", marker: { size: 5 } };
   if (series.low) {
     const format = chart.percent ? ".1%" : ".3f";
-    const symbols = (shape) => series.coverage.map((part) => (part ? `${shape}-open` : shape));
+    const symbol = series.coverage.map((part) => SHAPES[kind % SHAPES.length] + (part ? "-open" : ""));
     const intervals = {
-      marker: { size: 7, symbol: symbols("circle") },
+      marker: { size: 7, symbol },
       text: series.coverage.map((part) => part && `<br>${escapeLabel(part).replace(/ \(|; /g, "<br>$&")}`),
       cliponaxis: false,
       customdata: series.low.map((low, index) => [low, series.high[index]]),
@@ -57,7 +58,7 @@ function traces(chart, series) {
       const array = series.high.map((high, index) => high - series.y[index]);
       const arrayminus = series.low.map((low, index) => series.y[index] - low);
       const error_y = { array, arrayminus, color, thickness: 2, width: 5 };
-      return [{ ...trace, ...intervals, mode: "markers", marker: { size: 9, symbol: symbols("diamond") }, error_y }];
+      return [{ ...trace, ...intervals, mode: "markers", marker: { size: 9, symbol }, error_y }];
     }
     const band = {
       x: [...series.x, ...series.x.toReversed()],
