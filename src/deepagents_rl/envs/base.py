@@ -77,6 +77,8 @@ class Environment(ABC):
     name: str
     needs_answer = False
     """Whether an episode is built on the task's known fix, so that it cannot be played on a new issue."""
+    needs_issue = False
+    """Whether the model is shown `problem_statement`, so that a task without one is left out."""
 
     def __init__(self, config: Config, sandbox: Sandbox) -> None:
         self.config = config
@@ -101,7 +103,7 @@ class Environment(ABC):
         return False
 
     def load_tasks(self, spec: str, limit: int | None = None) -> list[Task]:
-        return load_tasks(spec, limit=limit)
+        return load_tasks(spec, limit=limit, needs_issue=self.needs_issue)
 
     def prepare(self, task: Task) -> None:  # noqa: B027
         """Fetch and build what the task needs, before the model loads. Raises `InputError` if it cannot be played."""

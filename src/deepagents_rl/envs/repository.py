@@ -24,6 +24,7 @@ _MOST_STRAY_FILES = 50
 
 
 class RepositoryEnv(Environment):
+    needs_issue = True
     reading_tool = "read_file"
 
     def __init__(self, config: Config, sandbox: Sandbox) -> None:

@@ -28,7 +28,7 @@ _DISCOUNT = 0.9
 
 class DebuggerEnv(Environment):
     name = "debugger"
-    needs_answer = True
+    needs_answer = needs_issue = True
 
     @property
     def needs_grader(self) -> bool:

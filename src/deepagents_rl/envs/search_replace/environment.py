@@ -41,6 +41,7 @@ class SearchReplaceEnv(Environment):
 
     def load_tasks(self, spec: str, limit: int | None = None) -> list[Task]:
         tasks = [with_columns(task, self.settings) for task in super().load_tasks(spec, limit)]
+        tasks = playable(spec, tasks, lambda task: bool(task.problem_statement.strip()), "the row has no issue text")
         return playable(spec, tasks, self._listing_fits, "the fix does not apply to the files that the row lists")
 
     def prepare(self, task: Task) -> None:
