@@ -46,6 +46,13 @@ def test_removing_the_sound_code_with_the_bug_scores_nothing(junk):
     assert change_likeness(patch(f"return total / {BUG}", junk), FIX) == 0
 
 
+def test_a_name_that_the_fix_only_moves_or_thins_out_is_sound_code():
+    source = "def f(a, b):\n    return a - b - a\n"
+    for fixed in ("b - a - a", "a - b"):
+        fix = patch("a - b - a", fixed, source=source)
+        assert change_likeness(patch("a - b - a", "None", source=source), fix) == 0
+
+
 def test_comments_and_spacing_do_not_spoil_the_fix():
     assert change_likeness(patch(f" / {BUG}", "/len( xs )  # no +1\n\n    # done"), FIX) == 1
 

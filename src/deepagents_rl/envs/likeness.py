@@ -5,7 +5,7 @@ Context, comments and layout are left out: on whole diffs, a comment in the righ
 
 import keyword
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 from statistics import fmean
@@ -73,11 +73,11 @@ def _share_spared(mine: _Edit, wanted: _Edit) -> float:
 
     Gutting a function removes the bug along with the rest, and would otherwise pass for half of the fix.
     """
-    words = {
-        token[1:] for token in set(mine.lines) - set(wanted.tokens) if token[0] == "-" and token[1:].isidentifier()
-    }
+    made, needed = Counter(mine.lines), Counter(wanted.lines)
+    removed = (token[1:] for token in made if token[0] == "-" and token[1:].isidentifier())
+    words = {word for word in removed if needed[f"+{word}"] or made[f"-{word}"] > needed[f"-{word}"]}
     sound = {word for word in words if not keyword.iskeyword(word)} or words
-    return len({f"+{word}" for word in sound}.intersection(mine.lines)) / len(sound) if sound else 1.0
+    return fmean(f"+{word}" in made for word in sound) if sound else 1.0
 
 
 def _ratio(a: list[str], b: list[str]) -> float:
