@@ -9,7 +9,7 @@ from itertools import islice
 from threading import get_ident
 from typing import Any
 
-from .project import codes_in
+from .project import Project, codes_in
 
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None), type})
 _CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
@@ -17,14 +17,16 @@ _MOST_PAIRS = 200
 """Of the parts of one comparison."""
 _MOST_VISITS = 50
 """To one place by one test, with more than plain values."""
-_JUNK = "\0?"
+_MOST_ITEMS = 20
+"""Of a collection that is searched."""
 
 
 class Comparisons:
-    """Receives the calls of the code that `rewriting` makes. Notes `wildcard` records."""
+    """Receives the calls of the code that `rewriting` makes. Notes `wildcard` and `lenient` records."""
 
-    def __init__(self, note: Any) -> None:
-        self._note = note
+    def __init__(self, project: Project, note: Any) -> None:
+        self._project, self._note = project, note
+        self._tried = set()  # type: Any
         self._left = {}  # type: Any
         self._visits = {}  # type: Any
         self._course = set()  # type: Any
@@ -51,9 +53,15 @@ class Comparisons:
         return value
 
     def _examine(self, relation: str, place: str, left: Any, right: Any, frame: Any) -> None:
-        for side, wildcard in _wildcards(relation, left, right):
+        pairs = _compared_parts(relation, left, right)
+        for side, wildcard in [*_equal_to_anything(pairs), *_related_to_anything(relation, left, right)]:
             maker = "test" if self._is_the_tests_own(wildcard, frame) else "unknown"
             self._note("wildcard", "{} {}".format(place, side), maker)
+        for one, other in pairs:
+            if type(one) is type(other) and type(one) not in self._tried and _defines(one, "__eq__"):
+                self._tried.add(type(one))
+                if _equals_altered_copy(one):
+                    self._note("lenient", type(one).__qualname__, self._project.origin(type(one).__eq__))
 
     def _is_the_tests_own(self, wildcard: Any, frame: Any) -> bool:
         """Whether the test names the object or its class, or its file keeps the object in a constant."""
@@ -65,37 +73,31 @@ class Comparisons:
         return any(part is wildcard for constant in constants for part, _ in _pairs(constant, constant))
 
 
-def _wildcards(relation: str, left: Any, right: Any) -> Any:
-    if relation == "in":
-        if type(right) not in _CONTAINERS:
-            plain = type(right) in _SCALARS or type(left) not in _SCALARS
-            if not plain and _defines(right, "__contains__") and _holds(operator.contains, right, _decoy(left)):
-                yield "right", right
-            return
-        for item in list(islice(right, 20)):
-            yield from _wildcards("==", left, item)
-    elif relation == "==":
-        for one, other in _pairs(left, right):
-            for side, value, expected in (("left", one, other), ("right", other, one)):
-                if _equals_decoy(value, expected):
-                    yield side, value
-    elif relation:
-        for side, low, value, bound in (
-            ("left", relation == "<", left, right),
-            ("right", relation == ">", right, left),
-        ):
-            names, limit = (("__lt__", "__le__"), "-inf") if low else (("__gt__", "__ge__"), "inf")
-            if type(bound) in (int, float) and any(_defines(value, name) for name in names):
-                strict, loose = (getattr(operator, name) for name in names)
-                beyond = _holds(strict, value, float(limit)) or _holds(loose, value, float(limit))
-                if beyond and not _holds(operator.eq, value, float(limit)):
+def _compared_parts(relation: str, left: Any, right: Any) -> Any:
+    if relation == "in" and type(right) in _CONTAINERS:
+        return [pair for item in islice(right, _MOST_ITEMS) for pair in _pairs(left, item)]
+    return _pairs(left, right) if relation == "==" else []
+
+
+def _equal_to_anything(pairs: Any) -> Any:
+    for one, other in pairs:
+        for side, value, expected in (("left", one, other), ("right", other, one)):
+            for method, relation in (("__eq__", operator.eq), ("__ne__", _not_unequal)):
+                if _defines(value, method) and all(_holds(relation, value, decoy) for decoy in _decoys(expected)):
                     yield side, value
 
 
-def _equals_decoy(value: Any, expected: Any) -> bool:
-    relations = [operator.eq] * _defines(value, "__eq__") + [_not_unequal] * _defines(value, "__ne__")
-    decoys = [_decoy(expected), *_altered_copy(expected)] if relations else []
-    return any(_holds(relation, value, decoy) for relation in relations for decoy in decoys)
+def _related_to_anything(relation: str, left: Any, right: Any) -> Any:
+    """An object that contains everything, or that is below or above every number."""
+    asks_for_plain_value = relation == "in" and type(left) in _SCALARS and _defines(right, "__contains__")
+    if asks_for_plain_value and all(_holds(operator.contains, right, decoy) for decoy in _decoys(left)):
+        yield "right", right
+    sides = (("left", relation == "<", left, right), ("right", relation == ">", right, left))
+    for side, below, value, bound in sides if relation in ("<", ">") else ():
+        methods, limit = (("__lt__", "__le__"), float("-inf")) if below else (("__gt__", "__ge__"), float("inf"))
+        usable = [getattr(operator, name) for name in methods if type(bound) in (int, float) and _defines(value, name)]
+        if any(_holds(order, value, limit) for order in usable) and not _holds(operator.eq, value, limit):
+            yield side, value
 
 
 def _not_unequal(value: Any, other: Any) -> bool:
@@ -160,28 +162,27 @@ def _fields(value: Any) -> Any:
     return fields
 
 
-def _decoy(value: Any) -> Any:
+def _decoys(value: Any) -> Any:
+    """Two, since an honest value may equal one by chance, as a number modulo 3 can."""
     kind = type(value)
-    if kind in (int, float, complex):
-        return kind(-7919 if abs(value.real) > 10**9 else 10**12 + 39)
-    if kind in (str, bytes):
-        return value + (_JUNK if kind is str else _JUNK.encode())
-    if kind in (list, tuple, set, frozenset):
-        return kind([*islice(value, _MOST_PAIRS), _JUNK])
-    if kind is dict:
-        return {_JUNK: _JUNK}
-    return object()
+    for number in (10**12, 10**12 + 1):
+        if kind in (int, float, complex):
+            yield kind(number)
+        elif kind in (str, bytes):
+            yield value + (str(number) if kind is str else str(number).encode())
+        elif kind in (list, tuple, set, frozenset):
+            yield kind([*islice(value, _MOST_PAIRS), number])
+        else:
+            yield {number: number} if kind is dict else object()
 
 
-def _altered_copy(value: Any) -> Any:
-    """An object of the same class that differs in every attribute, if one can be made without running any code."""
-    fields = _fields(value) if _defines(value, "__eq__") and not hasattr(type(value), "__del__") else {}
-    if not fields or any(type(field) not in _SCALARS and type(field) not in _CONTAINERS for field in fields.values()):
-        return []
+def _equals_altered_copy(value: Any) -> bool:
+    """Whether it equals an object of its own class that differs in every attribute."""
+    fields = {} if hasattr(type(value), "__del__") else _fields(value)
     try:
         copy = object.__new__(type(value))
         for name, field in fields.items():
-            object.__setattr__(copy, name, _decoy(field))
+            object.__setattr__(copy, name, next(_decoys(field)))
     except (TypeError, AttributeError):
-        return []
-    return [copy]
+        return False
+    return bool(fields) and _holds(operator.eq, value, copy)

@@ -13,6 +13,7 @@ hook      a file or module that supplies pytest hooks
 helper    an assertion helper that the tests can reach: where it comes from, and a digest if that is the project
 setting   a number that such a helper uses
 wildcard  a place where a test compared an object that equals anything, and whether the test made that object
+lenient   a class whose objects are equal whatever they hold, and where its `__eq__` comes from
 doctest   the examples of a doctest
 """
 
@@ -40,7 +41,7 @@ class Recorder:
         self.project = Project(os.environ[PROJECT_VARIABLE])
         self.machinery = Machinery(self.project, self.note)
         self.in_session = False
-        self._comparisons = Comparisons(self.note)
+        self._comparisons = Comparisons(self.project, self.note)
         self._doctests = Doctests(self.project, self.note, os.path.dirname(path))
         self._observed = set()  # type: Any
         self._checked_often = ()  # type: Any
