@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import requests
@@ -19,7 +20,7 @@ from deepagents_rl.grading import open_grader
 from deepagents_rl.records import Verdict
 from deepagents_rl.serving.episodes import Episodes
 from deepagents_rl.serving.protocol import MAX_MESSAGE_BYTES, Action, Refusal, Reset
-from deepagents_rl.serving.server import Server, listen
+from deepagents_rl.serving.server import Server, listen, made_ready
 from tests.envs.playing import Failing, calc_task, call, environment
 from tests.tasks.factory import write_tasks
 
@@ -139,7 +140,23 @@ def test_tasks_are_listed_and_chosen(url):
     with socket_to(url) as socket:
         choices = [{"seed": 4}, {"seed": 4}, {"split": "eval", "index": 0}, {}, {}, {}]
         chosen = [ask(socket, "reset", **choice)["observation"]["instance_id"] for choice in choices]
-    assert chosen[:3] == ["second", "second", "held"] and len(set(chosen[3:])) == 3
+    assert chosen[:3] == ["calc-add", "calc-add", "held"] and set(chosen[3:]) == {"calc-add", "second"}
+
+
+def test_a_held_out_task_goes_only_to_a_reset_that_asks_for_it(tasks):
+    def chosen(served, **request):
+        with Episodes(Arena(own_environment(), served, None), 1) as episodes:
+            return episodes.start(Reset(**request)).opening.result().observation.instance_id
+
+    held = tasks[2]
+    assert {chosen(tasks, seed=seed) for seed in range(3)} == {"calc-add", "second"}
+    assert chosen(tasks, instance_id="held") == chosen([held]) == "held"
+    no_train = [held, held.replace(instance_id="other", split="test")]
+    for served, request in ((tasks, {"index": 2}), (tasks, {"instance_id": "held", "split": "train"}), (no_train, {})):
+        with pytest.raises(Refusal):
+            chosen(served, **request)
+    with pytest.raises(InputError, match="only the split eval"):
+        made_ready(Arena(own_environment(), tasks, SimpleNamespace(ready=lambda _: [held])))
 
 
 def test_an_episode_over_plain_http(url):

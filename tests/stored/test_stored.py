@@ -51,7 +51,7 @@ def compared(*arguments):
     return json.loads(done.out)
 
 
-def test_a_run_resumes_with_its_optimiser_its_waiting_rollout_and_its_baseline():
+def test_a_run_resumes_with_its_optimiser_and_its_waiting_rollout():
     make_tiny_model(Path("model"), **SHAPE, **HEADS)
     saved, episodes = lines("run/resume-3/state.json")[0], lines("run/episodes.jsonl")
     assert holds(json.loads(checkpoints.read_state(Path("run/resume-3")).to_json()), saved)
@@ -62,6 +62,7 @@ def test_a_run_resumes_with_its_optimiser_its_waiting_rollout_and_its_baseline()
     assert now[: len(episodes)] == episodes
     waiting = [attempt["episode"]["turns"] for attempt in saved["pending"]["attempts"]]
     assert holds([e["turns"] for e in now if (e["split"], e["step"]) == ("train", 4)], waiting)
+    assert sum(e["step"] == 0 for e in now[len(episodes) :]) == 5, "the new release plays its own baseline"
     _, optimizer = checkpoints.read_weights(Path("run/checkpoint-4"))
     assert {int(moments["step"]) for moments in optimizer["state"].values()} == {4}
     final = json.loads(Path("run/ckpt_eval_step_4.json").read_text())

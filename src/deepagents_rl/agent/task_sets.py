@@ -9,6 +9,7 @@ from deepagents_rl.envs.base import Environment
 from deepagents_rl.errors import DarlError
 from deepagents_rl.grading.base import Grader
 from deepagents_rl.records import Task
+from deepagents_rl.tasks.sources import freeze
 
 log = logging.getLogger(__name__)
 
@@ -19,12 +20,20 @@ def seed_of(*parts: object) -> int:
 
 
 def gradable(env: Environment, grader: Grader | None, tasks: Sequence[Task], name: str) -> list[Task]:
-    """Those of the tasks that can be scored now."""
+    """Those of the tasks that can be scored now. The grader logs the names of the others, and why.
+
+    Their local sources are copied now, so that an edit during the run cannot change them.
+    """
     ready = grader.ready(tasks) if grader and env.needs_grader else list(tasks)
     if not ready:
-        raise DarlError(f"None of the {len(tasks)} tasks in {name} is ready at the grader. Run it with --prefetch.")
+        advice = "let the grader finish its --prefetch" if env.config.grader.url else "set grader.url to a home grader"
+        raise DarlError(
+            f"None of the {len(tasks)} tasks in {name} can be graded, for the reasons in the log. "
+            f"Choose other tasks, or {advice}."
+        )
     if len(ready) < len(tasks):
-        log.info("%s: %d of %d tasks are ready at the grader", name, len(ready), len(tasks))
+        log.warning("%s: %d of %d tasks can be graded. The others are left out.", name, len(ready), len(tasks))
+    freeze(ready)
     return ready
 
 

@@ -13,6 +13,7 @@ from deepagents_rl.grading.base import Grader, Submission
 from deepagents_rl.records import Task, Verdict
 from deepagents_rl.sandbox import Sandbox, protected_files
 from deepagents_rl.secrets import Secrets
+from deepagents_rl.tasks.sources import frozen_sources
 
 
 class Arena(NamedTuple):
@@ -26,10 +27,11 @@ def open_arena(config: Config, spec: str, secrets: Secrets) -> Iterator[Arena]:
     """The tasks are loaded and not yet prepared. No command of the model's can read their file, or the secrets'."""
     sandbox = Sandbox(config.sandbox, protected_files(config, secrets, spec))
     env = make_env(config, sandbox)
-    tasks = env.load_tasks(spec)
     token = secrets.get("SWE_GRADER_TOKEN")
-    with open_grader(config.grader, sandbox, token) if env.needs_grader else nullcontext() as grader:
-        yield Arena(env, tasks, _Reporting(grader) if grader else None)
+    with frozen_sources():
+        tasks = env.load_tasks(spec)
+        with open_grader(config.grader, sandbox, token) if env.needs_grader else nullcontext() as grader:
+            yield Arena(env, tasks, _Reporting(grader) if grader else None)
 
 
 class _Reporting:

@@ -83,6 +83,8 @@ class Environment(ABC):
     def __init__(self, config: Config, sandbox: Sandbox) -> None:
         self.config = config
         self.sandbox = sandbox
+        self.rows_read: dict[str, int] = {}
+        """How many tasks each spec had before any were left out."""
 
     @abstractmethod
     def open(self, task: Task) -> AbstractContextManager[Session]:
@@ -103,7 +105,10 @@ class Environment(ABC):
         return False
 
     def load_tasks(self, spec: str, limit: int | None = None) -> list[Task]:
-        return load_tasks(spec, limit=limit, needs_issue=self.needs_issue)
+        blank: list[str] = []
+        tasks = load_tasks(spec, limit=limit, needs_issue=self.needs_issue, blank=blank)
+        self.rows_read[spec] = len(tasks) + len(blank)
+        return tasks
 
     def prepare(self, task: Task) -> None:  # noqa: B027
         """Fetch and build what the task needs, before the model loads. Raises `InputError` if it cannot be played."""

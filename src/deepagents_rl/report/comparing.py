@@ -80,7 +80,7 @@ def blocking_rules(a: Conditions, b: Conditions, vary: Collection[str] = ()) -> 
 def why_not_comparable(a: Scores, b: Scores, vary: Collection[str] = ()) -> str | None:
     """A clause that can follow `cannot be compared, as`. None if they can."""
     if changes := blocking_rules(a.conditions, b.conditions, vary):
-        return f"they were played under different rules: {_listed(changes)}"
+        return f"they were played under different rules: {listed(changes)}"
     shared = {row.instance_id for row in a.rows} & {row.instance_id for row in b.rows}
     if not shared:
         return "they have no task in common"
@@ -100,9 +100,9 @@ def compare_evaluations(a: Scores, b: Scores, vary: Collection[str] = ()) -> Com
     changes, notes = changed_rules(a.conditions, b.conditions), []
     if rewards := [change for change in changes if change.effect is Effect.REWARD or change.rule == "env.name"]:
         comparison = comparison.replace(reward=None)
-        notes.append(f"Rewards are not compared, as they follow different rules: {_listed(rewards)}.")
+        notes.append(f"Rewards are not compared, as they follow different rules: {listed(rewards)}.")
     if others := [change for change in changes if change.effect is not Effect.REWARD]:
-        notes.append(f"The result includes the effect of {_listed(others)}.")
+        notes.append(f"The result includes the effect of {listed(others)}.")
     if edited:
         notes.append(f"Tasks left out because their content differs: {len(edited)}.")
     return comparison.replace(notes=(*notes, *_coverage_notes(a, b), *_unchecked_note(a.conditions, b.conditions)))
@@ -124,5 +124,5 @@ def _is_under(rule: str, names: Collection[str]) -> bool:
     return any(f"{rule}.".startswith(f"{name}.") for name in names)
 
 
-def _listed(changes: Sequence[Change]) -> str:
+def listed(changes: Sequence[Change]) -> str:
     return ", ".join(map(str, changes))

@@ -57,10 +57,16 @@ def find_evaluations(rows: Iterable[EpisodeRow], stored: StoredConditions | None
         conditions = stored.of(split, step) if stored else Conditions()
         if conditions.run_id and conditions.tasks:  # a step is evaluated again if a resume makes it the last
             del held_out[: -len(conditions.tasks)]
-        if env := held_out[-1].env:  # known even of a lone file of episodes
-            conditions = conditions.replace(rules=conditions.rules | {"env.name": env})
+        if "env.name" not in conditions.rules:
+            conditions = conditions.replace(rules=conditions.rules | _evident_rules(held_out))
         evaluations.append(Evaluation(split, step, tuple(held_out), conditions))
     return sorted(evaluations, key=lambda evaluation: (evaluation.step or 0, evaluation.split == "test"))
+
+
+def _evident_rules(rows: Sequence[EpisodeRow]) -> dict[str, str]:
+    """What episodes show of their rules. That is surer than a config, which a resume may have replaced."""
+    shown = {"env.name": rows[-1].env, "reward.preset": next((row.preset for row in rows if row.preset), None)}
+    return {rule: value for rule, value in shown.items() if value}
 
 
 def baseline_of(evaluation: Evaluation, evaluations: Sequence[Evaluation]) -> Evaluation | None:

@@ -25,6 +25,8 @@ class EpisodeRow:
     malformed: bool
     tampered: bool
     error: str | None
+    preset: str | None = None
+    """The `reward.preset` that the reward's parts show, in the environments that have one."""
 
     @classmethod
     def of(cls, episode: Episode, position: int) -> Self:
@@ -46,7 +48,14 @@ class EpisodeRow:
             malformed=_malformed(episode, turns),
             tampered=bool(episode.verdict and episode.verdict.tampering),
             error=episode.error,
+            preset=_preset(episode),
         )
+
+
+def _preset(episode: Episode) -> str | None:
+    if episode.env not in ("agent", "shell") or not episode.reward_parts:
+        return None
+    return "shaped" if "no_tool_call" in episode.reward_parts else "task"
 
 
 def _malformed(episode: Episode, turns: list[Turn]) -> bool:

@@ -17,11 +17,13 @@ IDLE_S = 900.0
 
 
 class Episodes:
+    """All of a server's episodes. Safe to call from several threads."""
+
     def __init__(self, arena: Arena, limit: int, idle_s: float = IDLE_S) -> None:
         self.arena, self.limit, self.idle_s = arena, limit, idle_s
         self.splits: dict[str, list[Task]] = defaultdict(list)
         for task in arena.tasks:
-            self.splits[task.split or "train"].append(task)
+            self.splits[split_of(task)].append(task)
         self._by_id = {task.instance_id: task for task in arena.tasks}
         self._turn = itertools.count()
         self._live: dict[str, RemoteEpisode] = {}
@@ -60,19 +62,23 @@ class Episodes:
         return episode
 
     def tasks(self, split: str | None, index: int | None = None) -> list[Task]:
-        """The tasks of a split, or all of them. `index` is checked against their number."""
-        if split is not None and split not in self.splits:
+        """The tasks of a split: by default `train`, or the only one served. `index` is checked against their number."""
+        if split is None:
+            split = "train" if len(self.splits) > 1 else next(iter(self.splits))
+        if split not in self.splits:
             raise Refusal(Code.VALIDATION_ERROR, f"split: choose one of {', '.join(self.splits)}.")
-        tasks = self.arena.tasks if split is None else self.splits[split]
+        tasks = self.splits[split]
         if index is not None and index >= len(tasks):
             raise Refusal(Code.VALIDATION_ERROR, f"index: choose from 0 to {len(tasks) - 1}.")
         return tasks
 
     def _choose(self, request: Reset) -> Task:
         if request.instance_id is not None:
-            if request.instance_id not in self._by_id:
+            if (task := self._by_id.get(request.instance_id)) is None:
                 raise Refusal(Code.VALIDATION_ERROR, "instance_id: this server has no such task.")
-            return self._by_id[request.instance_id]
+            if request.split not in (None, split_of(task)):
+                raise Refusal(Code.VALIDATION_ERROR, f"instance_id: that task is in the split {split_of(task)}.")
+            return task
         tasks = self.tasks(request.split, request.index)
         place = request.seed if request.index is None else request.index
         return tasks[(next(self._turn) if place is None else place) % len(tasks)]
@@ -80,3 +86,7 @@ class Episodes:
     def _free(self, episode: RemoteEpisode) -> None:
         with self._lock:
             del self._live[episode.id]
+
+
+def split_of(task: Task) -> str:
+    return task.split or "train"

@@ -30,7 +30,7 @@ class Refusal(DarlError):
 
 
 class Reset(Record):
-    """Chooses a task: by id, by its place in the list, or by a seed. With none, the tasks take turns."""
+    """Chooses a task: by id, by its place in the list, or by a seed. With none, a split's tasks take turns."""
 
     model_config = ConfigDict(extra="forbid")
 

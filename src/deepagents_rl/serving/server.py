@@ -12,7 +12,7 @@ from deepagents_rl.agent.task_sets import gradable, prepare
 from deepagents_rl.envs.arena import Arena
 from deepagents_rl.errors import InputError
 from deepagents_rl.serving.app import create_app
-from deepagents_rl.serving.episodes import Episodes
+from deepagents_rl.serving.episodes import Episodes, split_of
 from deepagents_rl.serving.protocol import MAX_MESSAGE_BYTES
 
 log = logging.getLogger(__name__)
@@ -55,6 +55,10 @@ def listen(host: str, port: int) -> Iterator[socket.socket]:
 def made_ready(arena: Arena) -> Arena:
     """The arena with the tasks that can be graded, fetched and built, so that no reset waits for a download."""
     tasks = gradable(arena.env, arena.grader, arena.tasks, "--tasks")
+    split, *others = set(map(split_of, tasks))
+    if split != "train" and not others and any(split_of(task) != split for task in arena.tasks):
+        # As the only split left, it would go to resets that name none.
+        raise InputError(f"--tasks: only the split {split} can be graded. To serve it, give --tasks PATH:{split}.")
     log.info("Preparing %d tasks.", len(tasks))
     prepare(arena.env, tasks)
     return arena._replace(tasks=tasks)

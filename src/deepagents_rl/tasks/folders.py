@@ -147,4 +147,4 @@ def _copy(folder: Path, files: list[str], draft: Path, name: str) -> None:
             with source.open("rb") as file:
                 writer.file(path, file, executable=bool(source.stat().st_mode & stat.S_IXUSR))
     if _content_digest(draft, files) != name:
-        raise Fault(f"{folder} changed while it was being copied. Leave it alone during a run, or give a base_commit.")
+        raise Fault(f"{folder} changed while it was being copied. Try again while nothing writes to it.")

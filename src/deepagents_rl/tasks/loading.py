@@ -22,12 +22,15 @@ RECORDED_FROM = "recorded_from"
 """The key in `Task.extra` for the id of the task that a recorded conversation was about."""
 
 
-def load_tasks(spec: str | Path, *, limit: int | None = None, needs_issue: bool = False) -> list[Task]:
+def load_tasks(
+    spec: str | Path, *, limit: int | None = None, needs_issue: bool = False, blank: list[str] | None = None
+) -> list[Task]:
     """The tasks of a spec in order, or the first `limit` of them. Every row that is read must be sound.
 
-    `needs_issue` leaves out the tasks that have no issue text, as many rows of SWE-smith do not.
+    `needs_issue` leaves out the tasks that have no issue text, as many rows of SWE-smith do not. `blank`
+    collects their ids.
     """
-    tasks, blank = [], []
+    tasks, blank = [], [] if blank is None else blank
     for task in _read_tasks(spec):
         if needs_issue and not task.problem_statement.strip():
             blank.append(task.instance_id)

@@ -9,9 +9,9 @@ from deepagents_rl.records import Record
 _ENVIRONMENT_TABLES = ("localize", "search_replace", "debugger", "pivot", "options")
 _NOT_RULES = (
     *("env.search_replace.example_until", "env.search_replace.train_on_cutoffs", "env.debugger.tier_steps"),
-    *("env.pivot.max_rows", "sandbox.tier"),
+    *("env.pivot.max_rows", "sandbox.tier", "env.name"),
 )
-"""They steer training, choose tasks or choose a mechanism, and change no held-out episode."""
+"""They steer training, choose tasks or choose a mechanism. An environment counts by the name on its episodes."""
 
 
 class Conditions(Record):
@@ -31,6 +31,12 @@ class Conditions(Record):
     """Tries at each task."""
     left_out: dict[str, int] = {}
     """The set's other tasks, counted by reason. A reason reads on from its count: 57 `cannot be graded here`."""
+
+    def plan(self, name: str) -> str:
+        """A sentence for the log, before anything is played."""
+        asked = len(self.tasks) + sum(self.left_out.values())
+        reasons = "; ".join(f"{count} {reason}" for reason, count in self.left_out.items())
+        return f"{name}: playing {len(self.tasks)} of {asked} tasks" + (f" ({reasons})." if reasons else ".")
 
 
 class Result(Protocol):

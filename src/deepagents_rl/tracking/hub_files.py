@@ -20,7 +20,8 @@ def run_files(layout: RunLayout) -> list[Path]:
     """The run's small files and logs."""
     evaluations = layout.root.glob(layout.evaluation(0).name.replace("0", "*"))
     logs = (layout.log, layout.events, layout.episodes, layout.failed_answers)
-    return [layout.manifest, layout.config, layout.resolved_model, layout.smoke_report, *logs, *sorted(evaluations)]
+    configs = (layout.config, *layout.earlier_configs())
+    return [layout.manifest, *configs, layout.resolved_model, layout.smoke_report, *logs, *sorted(evaluations)]
 
 
 def state_files(folder: Path, secrets: Secrets) -> dict[str, Path]:

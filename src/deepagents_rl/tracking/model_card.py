@@ -15,6 +15,7 @@ _SPLITS: dict[Literal["eval", "test"], str] = {
     "test": "## Test tasks\n\nRun on the base and final models only. They steered no choice.",
     "eval": "## Evaluation tasks\n\nNever trained on, but run at each checkpoint, so they may have steered choices.",
 }
+_TEST_SEEN = "## Test tasks\n\nNever trained on, but the run was extended after they were scored at step {}."
 
 _CARD = """\
 ---
@@ -42,9 +43,12 @@ def model_card(layout: RunLayout, repo_id: str, run_name: str, revision: str, st
     base = str(adapter_config.get("base_model_name_or_path") or "an unnamed model")
     on_the_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base)  # the Hub refuses a card whose base_model is a folder
     found = {(evaluation.split, evaluation.step): evaluation for evaluation in _evaluations(layout, step)}
+    headings = dict(_SPLITS)
+    if seen := [str(at) for split, at in found if split == "test" and 0 < at < step]:
+        headings["test"] = _TEST_SEEN.format(", ".join(seen))
     sections = [
         f"{heading}\n\n{_results(found.get((split, 0)), found[split, step])}"
-        for split, heading in _SPLITS.items()
+        for split, heading in headings.items()
         if (split, step) in found
     ]
     return _CARD.format(
@@ -59,24 +63,34 @@ def model_card(layout: RunLayout, repo_id: str, run_name: str, revision: str, st
 
 
 def _evaluations(layout: RunLayout, step: int) -> Iterator[Evaluated]:
-    if layout.events.is_file():
-        yield from (event for event in read_events(layout.events) if isinstance(event, Evaluated))
+    """The last of each step counts. A baseline that a resume renewed after `step` is not that step's."""
     for path in (layout.evaluation(0), layout.evaluation(step)):
         if path.is_file():
             yield Evaluated.model_validate_json(read_text(path))
+    events = [e for e in read_events(layout.events) if isinstance(e, Evaluated)] if layout.events.is_file() else []
+    while events and events[-1].step != step:
+        events.pop()
+    yield from events
 
 
 def _results(baseline: Evaluated | None, latest: Evaluated) -> str:
+    comparison = latest.versus_baseline
     lines = [
         "| model | episodes resolved | mean reward | mean share of tests passed | faults (not scored) |",
         "|---|---|---|---|---|",
     ]
-    for row in [baseline, latest] if baseline and latest.step else [latest]:
-        means = " | ".join(
-            "n/a" if mean is None else f"{mean:.3f}" for mean in (row.mean_reward_total, row.mean_pass_frac)
+    if baseline and latest.step and not latest.not_compared:
+        lines.append(
+            _row(baseline.replace(mean_reward_total=None) if comparison and not comparison.reward else baseline)
         )
-        label = f"step {row.step}" if row.step else "baseline"
-        lines.append(f"| {label} | {row.n_resolved} of {row.episodes - row.n_faults} | {means} | {row.n_faults} |")
-    if latest.step and latest.versus_baseline:
-        lines += ["", describe(latest.versus_baseline)]
+    lines.append(_row(latest))
+    if latest.step and (result := describe(comparison) if comparison else latest.not_compared):
+        lines += ["", result]
     return "\n".join(lines)
+
+
+def _row(event: Evaluated) -> str:
+    label = f"step {event.step}" if event.step else "baseline"
+    resolved = ", ".join(filter(None, (f"{event.n_resolved} of {event.episodes - event.n_faults}", event.coverage)))
+    means = ("n/a" if mean is None else f"{mean:.3f}" for mean in (event.mean_reward_total, event.mean_pass_frac))
+    return f"| {' | '.join((label, resolved, *means))} | {event.n_faults} |"

@@ -71,6 +71,13 @@ class RunFolder:
         )
         append_lines(self.layout.events, [event.to_json()], self.secrets)
 
+    def write_config(self, text: str, step: int | None) -> None:
+        """`step` is that of the state which is resumed. The settings that led to it are kept, if they differ."""
+        text, path = self.secrets.redact(text), self.layout.config
+        if step is not None and path.exists() and (earlier := read_text(path)) != text:
+            write_atomically(self.layout.earlier_config(len(self.layout.earlier_configs()) + 1, step), earlier)
+        write_atomically(path, text)
+
     def sizes(self) -> dict[str, int]:
         return {path.name: path.stat().st_size if path.exists() else 0 for path in self._logs}
 

@@ -47,7 +47,9 @@ def _values(event: Event, episodes: Sequence[Episode]) -> dict[str, Any]:
             return figures | rollout_metrics(episodes) | event.metrics | dict(_flat("seconds", event.seconds))
         case Evaluated():
             summary = event.model_dump(include=_EVALUATION_FIGURES | {"versus_baseline"})
-            return dict(_flat(event.split, event.metrics | summary | {"checkpoint_step": event.step}))
+            notes = (summary["versus_baseline"] or {}).pop("notes", ())
+            words = {"coverage": event.coverage or "on all tasks", "notes": event.not_compared or " ".join(notes)}
+            return dict(_flat(event.split, event.metrics | summary | words | {"checkpoint_step": event.step}))
         case TracesFlushed():
             return {"langfuse/ckpt_trace_id": event.trace_id}
         case Pushed(error=None):

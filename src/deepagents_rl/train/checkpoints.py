@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+from bisect import bisect_left
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -67,11 +68,12 @@ def publish_adapter(layout: RunLayout) -> None:
 
 
 def prune(layout: RunLayout, state: RunState, also: Collection[int]) -> None:
-    """Keep the last few checkpoints, the best, those in `also`, and a resume state that is newer than all."""
+    """Keep the last few checkpoints, the best under each set of rules, those in `also`, and a newer resume state."""
     steps = layout.steps("checkpoint")
-    best = max(state.scores, key=lambda step: (state.scores[step], step), default=None)
+    ranked = sorted(state.scores, key=lambda step: (state.scores[step], step))
+    best = {bisect_left(state.score_breaks, step): step for step in ranked}.values()
     for step in steps[:-KEEP]:
-        if step != best and step not in also:
+        if step not in best and step not in also:
             _discard(layout.checkpoint(step))
     latest = layout.latest_state()
     for step in layout.steps("resume"):

@@ -3,10 +3,14 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
-from deepagents_rl.agent.task_sets import gradable, prepare, subset
+from deepagents_rl.agent.held_out import HeldOut, choose_held_out, rules_of
+from deepagents_rl.agent.task_sets import gradable, prepare
+from deepagents_rl.cache import digest
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.config.training import StageConfig
 from deepagents_rl.envs import make_env
@@ -15,7 +19,11 @@ from deepagents_rl.errors import DarlError, InputError
 from deepagents_rl.grading.base import Grader
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.secrets import Secrets
 from deepagents_rl.tasks import check_disjoint
+from deepagents_rl.tasks.identity import row_digest
+from deepagents_rl.tasks.sources import freeze
+from deepagents_rl.tracking.conditions import Conditions
 from deepagents_rl.train.state import RunState
 
 log = logging.getLogger(__name__)
@@ -26,18 +34,28 @@ _PREPARED = 32
 
 @dataclass(frozen=True)
 class Stage:
+    """One environment on one set of training tasks."""
+
     env: Environment
     tasks: Mapping[str, Task]
     ends: StageConfig | None
     """None for the last stage."""
+    name: str = "tasks.train"
+    """For messages."""
 
 
 @dataclass(frozen=True)
 class Course:
+    """All that a run plays, from its first step to its last."""
+
     stages: tuple[Stage, ...]
-    held_out: Mapping[str, list[Task]]
+    held_out: Mapping[str, HeldOut]
     """By split. They are played in the last stage's environment, so that every evaluation compares with step 0."""
     total_steps: int
+    training: Conditions = field(default_factory=Conditions)
+    """The rules of training, with a digest for each stage's set of tasks."""
+    first_env_state: Mapping[str, Any] = field(default_factory=dict)
+    """Held-out tasks are always posed as at step 0, even by an environment whose prompts change in training."""
 
     @property
     def env(self) -> Environment:
@@ -50,46 +68,53 @@ def make_envs(config: Config, sandbox: Sandbox) -> list[Environment]:
     return [make(leg.env) for leg in config.legs()]
 
 
-def load_course(config: Config, envs: list[Environment], grader: Grader | None, resumed: RunState | None) -> Course:
+def load_course(
+    config: Config, envs: list[Environment], grader: Grader | None, secrets: Secrets, resumed: RunState | None
+) -> Course:
+    """`envs` must be as `make_envs` gave them, with nothing learnt or restored."""
     load = cache(lambda env, spec: env.load_tasks(spec))
     main = envs[-1]
     specs = {"eval": config.tasks.eval, "test": config.tasks.test}
-    held_out = {split: load(main, spec) for split, spec in specs.items() if spec}
-    named = {f"tasks.{split}": tasks for split, tasks in held_out.items()}
+    loaded = {split: load(main, spec) for split, spec in specs.items() if spec}
+    named = {f"tasks.{split}": tasks for split, tasks in loaded.items()}
 
-    stages = []
+    stages, contents = [], {}
     for number, (env, (_, spec, ends)) in enumerate(zip(envs, config.legs(), strict=True), 1):
         name = f"stage {number}" if ends else "tasks.train"
         tasks = load(env, spec)
         check_disjoint({name: tasks, **named})
-        stages.append(Stage(env, {task.instance_id: task for task in gradable(env, grader, tasks, name)}, ends))
+        ready = gradable(env, grader, tasks, name)
+        stages.append(Stage(env, {task.instance_id: task for task in ready}, ends, name))
+        contents[f"the tasks in {name}"] = _content(tasks, ready)
+    held_out = {split: _held_out(main, grader, split, tasks, secrets, resumed) for split, tasks in loaded.items()}
 
-    for split, tasks in held_out.items():
-        held_out[split] = gradable(main, grader, tasks, f"tasks.{split}")
-        if resumed:
-            held_out[split] = _as_at_baseline(held_out[split], split, resumed)
-        elif split == "eval":
-            held_out[split] = subset(held_out[split], config.eval.limit)
-
-    log.info(
-        "Preparing tasks: %s", ", ".join(f"{len(t)} {s}" for s, t in {"train": stages[-1].tasks, **held_out}.items())
-    )
-    prepare(main, [task for tasks in held_out.values() for task in tasks])
+    counts = {"train": stages[-1].tasks} | {split: chosen.tasks for split, chosen in held_out.items()}
+    log.info("Preparing tasks: %s", ", ".join(f"{len(tasks)} {name}" for name, tasks in counts.items()))
+    prepare(main, [task for chosen in held_out.values() for task in chosen.tasks])
     for stage in stages:
         prepare(stage.env, list(stage.tasks.values())[:_PREPARED])
     steps = config.train.steps
     if config.train.epochs:
         steps = math.ceil(config.train.epochs * len(stages[-1].tasks) / config.train.groups_per_step)
-    return Course(tuple(stages), held_out, steps)
+    rules = {rule: value for env in envs for rule, value in rules_of(env, secrets).items()}
+    rules |= {"train.temperature": config.train.temperature, "train.top_p": config.train.top_p}
+    return Course(tuple(stages), held_out, steps, Conditions(rules=rules, tasks=contents), deepcopy(main.state()))
 
 
-def _as_at_baseline(tasks: list[Task], split: str, resumed: RunState) -> list[Task]:
-    if split not in resumed.baseline:
+def _content(tasks: list[Task], ready: list[Task]) -> str:
+    """A digest of a training set. A commit counts by its name, so that none is fetched before it is drawn."""
+    return digest(sorted(map(row_digest, tasks)), sorted(freeze(ready).values()))
+
+
+def _held_out(
+    env: Environment, grader: Grader | None, split: str, loaded: list[Task], secrets: Secrets, resumed: RunState | None
+) -> HeldOut:
+    """A resumed run keeps to the tasks that it began with: it may have trained on any other."""
+    if resumed and split not in resumed.baseline:
         raise InputError(f"tasks.{split} was not set when this run began. Use `darl eval` on it, or start a new run.")
-    wanted = {result.instance_id for result in resumed.baseline[split]}
-    same = [task for task in tasks if task.instance_id in wanted]
-    if not same:
+    earlier = {result.instance_id for result in resumed.baseline[split]} if resumed else set()
+    chosen = choose_held_out(env, grader, split, loaded, secrets, earlier)
+    if not chosen.tasks:
         raise DarlError(f"tasks.{split} has none of the tasks that this run began with. Set it back, or start anew.")
-    if len(same) < len(wanted):
-        log.warning("tasks.%s: only %d of the baseline's %d tasks can be played now.", split, len(same), len(wanted))
-    return same
+    log.info("%s", chosen.conditions.plan(f"tasks.{split}"))
+    return chosen

@@ -19,6 +19,7 @@ from deepagents_rl.envs import make_env
 from deepagents_rl.envs.base import Environment
 from deepagents_rl.errors import DarlError
 from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.tasks.sources import frozen_copies, frozen_sources
 from deepagents_rl.train.gradients import fits_in_memory
 from deepagents_rl.train.groups import Sample
 from deepagents_rl.train.launching import joined, launched
@@ -89,7 +90,7 @@ def lead(config: Config, sandbox: Sandbox, protected: Sequence[Path], token: str
         worker = Worker(config, sandbox, token, ranks, Path(scratch))
         # Rank 0 goes first, so that the model is downloaded once and all ranks take the same default.
         chosen = with_values(config, {"model.id": worker.local.resolved.name}, overwrite=not config.model.id)
-        ranks.broadcast((chosen, list(protected)))
+        ranks.broadcast((chosen, list(protected), frozen_copies()))
         yield Crew(worker)
         ranks.broadcast(None)
 
@@ -99,8 +100,9 @@ def follow(token: str | None) -> None:
     nothing: Any = None
     with joined(), tempfile.TemporaryDirectory(prefix="darl-") as scratch:
         ranks = Ranks()
-        config, protected = ranks.broadcast(nothing)
+        config, protected, copies = ranks.broadcast(nothing)
         worker = Worker(config, Sandbox(config.sandbox, protected), token, ranks, Path(scratch))
-        while order := ranks.broadcast(nothing):
-            method, args, kwargs = order
-            method(worker, *args, **kwargs)
+        with frozen_sources(copies):
+            while order := ranks.broadcast(nothing):
+                method, args, kwargs = order
+                method(worker, *args, **kwargs)

@@ -31,7 +31,8 @@ def advance(
     )
 
 
-def warnings(streaks: Streaks, episodes: Sequence[Episode], non_finite: bool) -> list[str]:
+def warnings(streaks: Streaks, episodes: Sequence[Episode], non_finite: bool, tasks: str) -> list[str]:
+    """`tasks` names the set that is being trained on."""
     found = []
     if errors := [episode.error for episode in episodes if episode.reward is None]:
         found.append(f"{len(errors)} of {len(episodes)} episodes were faults, and are left out: {_commonest(episodes)}")
@@ -39,7 +40,7 @@ def warnings(streaks: Streaks, episodes: Sequence[Episode], non_finite: bool) ->
         found.append("The gradient was not finite, so the step was skipped.")
     rounds, rest = divmod(streaks.flat, FLAT_STREAK)
     if not streaks.faulty and not rest and rounds.bit_count() == 1:  # after 5, 10, 20, 40, ... steps
-        cause = _why_flat([episode for episode in episodes if episode.reward is not None])
+        cause = _why_flat([episode for episode in episodes if episode.reward is not None], tasks)
         found.append(f"No gradient for {streaks.flat} steps: all rewards in each group were equal. {cause}")
     return found
 
@@ -65,10 +66,10 @@ def _commonest(episodes: Sequence[Episode]) -> str:
     return Counter(str(episode.error) for episode in episodes if episode.reward is None).most_common(1)[0][0]
 
 
-def _why_flat(episodes: Sequence[Episode]) -> str:
+def _why_flat(episodes: Sequence[Episode], tasks: str) -> str:
     turns = [turn for episode in episodes for turn in episode.turns if not turn.forced]
     if all(episode.resolved for episode in episodes):
-        return "The model solves every task: give tasks.train harder ones."
+        return f"The model solves every task: give {tasks} harder ones."
     if fmean(episode.stop is Stop.MAX_TOKENS for episode in episodes) > 0.5 or not turns:
         return "Most episodes run out of tokens: raise env.max_episode_tokens."
     if fmean(turn.cut_off for turn in turns) > 0.5:

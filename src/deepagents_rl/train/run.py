@@ -37,7 +37,7 @@ class Run:
         self.config, self.course, self.crew, self.journal, self.state = config, course, crew, journal, state
         self.layout = journal.layout
         self.stepper = Stepper(config, course, crew, grader)
-        self.evaluator = Evaluator(course, crew, grader)
+        self.evaluator = Evaluator(course, crew, grader, journal.folder.run_id)
         self.schedule = Schedule(config, course.total_steps)
         self._interrupts = Interrupts()
         self._whole = True
@@ -113,7 +113,8 @@ class Run:
 
     def _step(self) -> None:
         done = self.stepper.step(self.state)
-        env, update, episodes = self.course.stages[done.stage].env, done.update, done.episodes
+        stage, update, episodes = self.course.stages[done.stage], done.update, done.episodes
+        env = stage.env
         state = done.state.replace(
             step=done.state.step + 1,
             final=False,
@@ -135,7 +136,7 @@ class Run:
         log.info(
             "%s", summaries.step_line(event, done, self.course.total_steps, self.schedule.seconds_to_finish(state))
         )
-        for warning in health.warnings(state.streaks, episodes, update.non_finite):
+        for warning in health.warnings(state.streaks, episodes, update.non_finite, stage.name):
             self.journal.notice(state.step, warning)
         self._slow_grading += health.grading_is_slow(done.seconds, self.stepper.overlap)
         if self._slow_grading == health.SLOW_STEPS:

@@ -15,6 +15,7 @@ from deepagents_rl.grading import open_grader
 from deepagents_rl.report.stats import detectable_gain
 from deepagents_rl.sandbox import Sandbox, protected_files
 from deepagents_rl.secrets import Secrets, needed_secrets
+from deepagents_rl.tasks.sources import frozen_sources
 from deepagents_rl.textfiles import read_text, write_atomically
 from deepagents_rl.tracking.hub import HubStore
 from deepagents_rl.tracking.layout import RunLayout
@@ -22,8 +23,9 @@ from deepagents_rl.tracking.remote import open_trackers
 from deepagents_rl.tracking.run_folder import RunFolder, check_free, locked
 from deepagents_rl.train import checkpoints
 from deepagents_rl.train.course import load_course, make_envs
-from deepagents_rl.train.crew import Worker, lead
+from deepagents_rl.train.crew import lead
 from deepagents_rl.train.journal import Journal
+from deepagents_rl.train.resuming import resume_run, starting_adapter
 from deepagents_rl.train.run import Run
 from deepagents_rl.train.smoke import smoke_config, smoke_test
 from deepagents_rl.train.state import RunState
@@ -62,6 +64,7 @@ def train(config: Config, secrets: Secrets, out: Path | None = None, *, resume: 
         if hub:
             hub.connect()
 
+        stack.enter_context(frozen_sources())
         protected = protected_files(config, secrets)
         sandbox = Sandbox(config.sandbox, protected)
         log.log(logging.INFO if sandbox.can_execute else logging.WARNING, "%s", sandbox.explanation)
@@ -69,28 +72,27 @@ def train(config: Config, secrets: Secrets, out: Path | None = None, *, resume: 
         if any(env.needs_grader for env in envs):
             grader = stack.enter_context(open_grader(config.grader, sandbox, secrets.get("SWE_GRADER_TOKEN")))
         stack.callback(sandbox.interrupt)
-        course = load_course(config, envs, grader, state)
+        course = load_course(config, envs, grader, secrets, state)
         warm_start = scripts_for(config, course) if config.sft.examples and not (state and state.step) else []
         split = "test" if "test" in course.held_out else "eval"
-        log.info("%s", _power(split, len(course.held_out[split])))
+        log.info("%s", _power(split, len(course.held_out[split].tasks)))
 
         crew = stack.enter_context(lead(_pinned(config, layout) if state else config, sandbox, protected, token))
         local = crew.worker.local
         log.info("%s", "; ".join(describe(local.plan, hardware)))
-        if saved and state:
-            log.info("Resuming after step %d, from %s", state.step, saved)
-            crew.do(Worker.restore, *checkpoints.read_weights(saved))
-            checkpoints.publish_adapter(layout)
-            for env in envs:
-                env.restore(state.env_states.get(env.config.env.name, env.state()))
-        else:
+        if not state:
             write_atomically(layout.resolved_model, json.dumps(local.resolved.model_dump(), indent=1) + "\n")
         folder.rewind(state.log_sizes if state else {}, state.step if state else -1)
-        write_atomically(layout.config, secrets.redact(dump_config(config)))
+        folder.write_config(dump_config(config), state.step if state else None)
 
         trackers = stack.enter_context(open_trackers(config, secrets, run_id=folder.run_id, folder=layout.root))
         journal = Journal(folder, trackers, hub)
-        run = Run(config, course, crew, grader, journal, state or RunState(identity=_identity(config)))
+        state = state or RunState(
+            identity=_identity(config), starting_adapter=starting_adapter(local), training=course.training
+        )
+        run = Run(config, course, crew, grader, journal, state)
+        if saved:
+            resume_run(run, saved)
         if smoke:
             smoke_test(run, warm_start)
         else:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from deepagents_rl.agent.loop import Attempt
 from deepagents_rl.records import Record
+from deepagents_rl.tracking.conditions import Conditions
 from deepagents_rl.train.curriculum import Curriculum
 
 
@@ -36,6 +37,12 @@ class RunState(Record):
     format_version: Literal[1] = 1
     identity: dict[str, Any]
     """The settings that a resumed run must share."""
+    starting_adapter: str = ""
+    """A digest, if the run began from an adapter."""
+    training: Conditions | None = None
+    """The present rules, with a digest for each stage's set of tasks."""
+    rule_changes: int = 0
+    """How many resumes have changed those."""
     step: int = 0
     stage: int = 0
     stage_began: int = 0
@@ -49,8 +56,12 @@ class RunState(Record):
 
     baseline: dict[str, tuple[Result, ...]] = {}
     """Step 0's held-out results, by split."""
+    conditions: dict[str, Conditions] = {}
+    """What they were played under."""
     scores: dict[int, float] = {}
     """Each checkpoint's mean held-out reward."""
+    score_breaks: tuple[int, ...] = ()
+    """The steps after which the rules or the tasks changed, so that later scores do not compare with earlier ones."""
     checkpointed: int | None = None
     final: bool = False
 

@@ -25,6 +25,7 @@ def step_event(done: Stepped, state: RunState, env: Environment, peak_bytes: int
         **{f"env/{name}": value for name, value in env.summarize(episodes).items()},
         **done.update.metrics,
         "train/stage": done.stage,
+        "train/rule_changes": state.rule_changes,
         "train/flat_groups": fmean(map(is_flat, done.groups)),
         "train/gradient_share": taught / len(episodes),
         "train/skipped_steps": state.skipped_steps,

@@ -1,6 +1,5 @@
 """Telling whether two machines mean the same task by one id, without sending the task."""
 
-import hashlib
 import os
 from collections.abc import Iterable
 from functools import lru_cache
@@ -9,6 +8,7 @@ from pathlib import Path
 from deepagents_rl.grading.service.protocol import Outline, digest_of
 from deepagents_rl.records import Task
 from deepagents_rl.tasks import source_tree
+from deepagents_rl.tasks.identity import file_digests
 
 _DIGEST_LENGTH = 12
 _OPTIONAL = (
@@ -55,10 +55,4 @@ def differences(ours: Outline, theirs: Outline) -> list[str]:
 
 @lru_cache(maxsize=1024)  # a source tree never changes under its name
 def _digest_files(root: Path) -> str:
-    """Names and bytes only: modes do not survive every way of copying a folder to another machine."""
-    files = {}
-    for path in root.rglob("*"):
-        if path.is_file() and not path.is_symlink():
-            with path.open("rb") as file:
-                files[path.relative_to(root).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digest_of(files)[:_DIGEST_LENGTH]
+    return digest_of(file_digests(root))[:_DIGEST_LENGTH]

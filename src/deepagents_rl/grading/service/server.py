@@ -29,6 +29,7 @@ from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox, protected_files
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.tasks import load_tasks
+from deepagents_rl.tasks.sources import frozen_sources
 from deepagents_rl.textfiles import read_text, write_atomically
 
 logger = logging.getLogger(__name__)
@@ -81,6 +82,7 @@ def run_server(options: ServerOptions, config: Config, secrets: Secrets) -> None
     _check_apart(state, tasks)
     console = Console(stderr=True, highlight=False)
     with ExitStack() as stack:
+        stack.enter_context(frozen_sources())  # or an edit here would stop a run that is under way
         store = stack.enter_context(open_store(state))
         given = secrets.get("SWE_GRADER_TOKEN")
         token = clean_token(given) if given else _own_token(state / "token")

@@ -1,0 +1,82 @@
+"""Choosing the held-out tasks to play, and recording the conditions that they are played under."""
+
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from deepagents_rl import __version__
+from deepagents_rl.agent.task_sets import gradable, subset
+from deepagents_rl.cache import digest
+from deepagents_rl.envs.base import Environment
+from deepagents_rl.grading.base import Grader
+from deepagents_rl.grading.runner import RULES_VERSION
+from deepagents_rl.records import Task
+from deepagents_rl.secrets import Secrets
+from deepagents_rl.tasks.identity import task_digest
+from deepagents_rl.tracking.conditions import Conditions, rules_in, sampling_rule
+from deepagents_rl.tracking.scrubbing import scrub
+
+UNGRADABLE = "cannot be graded here"
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The tasks that an evaluation plays, for `darl eval` and for a run's checkpoints alike."""
+
+    tasks: list[Task]
+    conditions: Conditions
+    """For one greedy try at each task, by a model that is not named yet."""
+
+
+def choose_held_out(
+    env: Environment,
+    grader: Grader | None,
+    split: str,
+    loaded: list[Task],
+    secrets: Secrets,
+    earlier: Collection[str] = (),
+) -> HeldOut:
+    """Of the tasks that `env` loaded for a split, those to play. With `earlier`, only those that have these ids."""
+    name, limit = f"tasks.{split}", env.config.eval.limit if split == "eval" else 0
+    ready = gradable(env, grader, loaded, name)
+    tasks = [task for task in ready if task.instance_id in earlier] if earlier else subset(ready, limit)
+    read = env.rows_read.get(getattr(env.config.tasks, split), 0)
+    left_out = {
+        f"left out by the {env.name} environment": read - len(loaded),
+        UNGRADABLE: len(loaded) - len(ready),
+        "beyond eval.limit" if len(tasks) == limit else "not played at the start": len(ready) - len(tasks),
+        f"no longer in {name}": len(set(earlier).difference(task.instance_id for task in loaded)),
+    }
+    conditions = Conditions(
+        rules=rules_of(env, secrets) | sampling_rule(0, 1),
+        tasks={task.instance_id: task_digest(task) for task in tasks},
+        left_out={reason: count for reason, count in left_out.items() if count > 0},
+    )
+    return HeldOut(tasks, conditions)
+
+
+def rules_of(env: Environment, secrets: Secrets) -> dict[str, Any]:
+    """All that decides a score in this environment, apart from the model, the task and the sampling."""
+    config, settings = env.config, env.config.model_dump(mode="json")
+    facts: dict[str, Any] = {"env.name": env.name, "release": __version__}
+    if env.needs_grader:
+        facts |= {"grading.version": RULES_VERSION, "sandbox.can_execute": env.sandbox.can_execute}
+    else:
+        del settings["grader"]
+    if ":" in config.env.name:
+        facts["env.code"] = _code_digest(config.env.name)
+    elif not env.needs_grader:
+        del settings["sandbox"]  # these environments run no command
+    if config.reward.function:
+        facts["reward.code"] = _code_digest(config.reward.function)
+    facts["resolved_by"] = "the hidden tests" if env.needs_grader else "the answer"
+    return dict(scrub(rules_in(settings) | facts, secrets))
+
+
+def _code_digest(spec: str) -> str:
+    """Of the module that holds a user's environment or reward, which `make_env` has imported."""
+    module, _, name = spec.partition(":")
+    file = getattr(sys.modules[module], "__file__", None)
+    return digest(name, Path(file).read_text("latin-1") if file else None)[:12]
