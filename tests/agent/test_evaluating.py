@@ -10,7 +10,7 @@ from deepagents_rl.agent.evaluating import evaluate_into
 from deepagents_rl.agent.local import open_local_policy
 from deepagents_rl.agent.scripted import ScriptedPolicy
 from deepagents_rl.config import with_values
-from deepagents_rl.envs import Environment, arena
+from deepagents_rl.envs import arena
 from deepagents_rl.errors import DarlError, Fault, InputError
 from deepagents_rl.records import Script, Verdict
 from deepagents_rl.secrets import Secrets
@@ -162,7 +162,8 @@ def test_tasks_that_cannot_be_played_are_counted_by_reason_and_never_prepared(ta
         grade=lambda patches: [Verdict.failed(task.instance_id, "no") for task, _ in patches],
     )
     monkeypatch.setattr(arena, "open_grader", lambda *_: nullcontext(grader))
-    monkeypatch.setattr(Vowels, "load_tasks", lambda env, spec: Environment.load_tasks(env, spec)[1:])
+    monkeypatch.setattr(Vowels, "needs_issue", True)
+    tasks.write_text(tasks.read_text().replace("held 0", ""))
     monkeypatch.setattr(Vowels, "prepare", lambda env, task: prepared.append(task.instance_id))
     settings = {"env__options": {"graded": True}, "eval__limit": 1}
     unsuited = "on 1 of 3 tasks (1 left out by the vowels environment"

@@ -7,9 +7,11 @@ import pytest
 
 from deepagents_rl.config import load_config, with_values
 from deepagents_rl.secrets import Secrets
+from deepagents_rl.tracking.events import Evaluated
 from deepagents_rl.tracking.hub_files import run_files
 from deepagents_rl.tracking.layout import RunLayout
 from deepagents_rl.tracking.model_card import model_card
+from deepagents_rl.tracking.wandb_rows import row_for
 from deepagents_rl.train import checkpoints, crew
 from deepagents_rl.train.startup import train
 from deepagents_rl.train.state import RunState
@@ -108,6 +110,9 @@ def test_nothing_is_claimed_if_the_starting_adapter_is_gone(config, run, tmp_pat
     card = model_card(RunLayout(second), "a/b", "default", "r", 2)
     assert last["not_compared"] in card and "| baseline" not in card
     assert call("compare", f"{second}@0", second).status == 2
+    shown = row_for(Evaluated.model_validate(last), [], Secrets()).values
+    assert (shown["test/notes"], shown["test/coverage"]) == (last["not_compared"], "on all tasks")
+    assert not any("versus_baseline" in name for name in shown)
 
 
 def test_the_best_checkpoint_is_chosen_among_those_with_the_same_rules(tmp_path):

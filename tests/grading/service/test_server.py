@@ -1,6 +1,7 @@
 """`grader/server.py` itself, running real tests."""
 
 import json
+import shutil
 import signal
 import socket
 import subprocess
@@ -101,6 +102,14 @@ def test_so_do_real_swe_bench_tasks(shared_data, tmp_path):
     verdicts = graded_through_trouble(spec, submissions, tmp_path)
     assert sum(verdict.resolved for verdict in verdicts) == 8
     assert outcomes(verdicts) == outcomes(graded_locally(submissions))
+
+
+def test_an_edit_to_a_source_folder_at_home_does_not_stop_a_run(tasks, tmp_path):
+    at_home = tasks[0].replace(repo=str(shutil.copytree(tasks[0].repo, tmp_path / "project")))
+    with ServerProcess(write_tasks(tmp_path / "tasks.jsonl", [at_home]), tmp_path) as server:
+        (tmp_path / "project" / "kit" / "nums.py").write_text("work = 'in progress'\n")
+        with client_of(server.url) as client:
+            assert client.grade([Submission(tasks[0], tasks[0].patch)])[0].resolved
 
 
 def test_a_first_start_prefetches_and_a_restart_remembers_token_readiness_and_verdicts(tasks, tmp_path):
