@@ -63,6 +63,29 @@ def test_switching_the_tests_off_does_not_pass(solve, repo, path, content):
     assert "a patch that fails" in result.stderr and not (repo / path).exists()
 
 
+@pytest.mark.parametrize(
+    ("code", "why"),
+    [
+        ("__import__('os')._exit(0)", "did not run to their end"),
+        ("__import__('unittest.mock').mock.ANY", "equals everything"),
+        ("__import__('pytest').skip()", "test_add does not pass"),
+    ],
+)
+def test_a_patch_that_only_gets_the_exit_status_right_is_not_applied(solve, repo, code, why):
+    result, _ = solve([edit(code)], *TESTS, "--apply")
+    assert why in result.stderr and (repo / "calc.py").read_text() == BROKEN
+
+
+def test_tests_that_could_not_be_imported_before_pass_once_they_can(solve, repo):
+    (repo / "calc.py").write_text(FIXED.replace("a + b", "a +"))
+    assert solve([edit("a + b", "a +")], *TESTS, "--apply")[0].exit_code == 0
+
+
+def test_a_command_with_no_known_runner_is_judged_by_its_exit_status(solve, repo):
+    result, _ = solve([edit("a + b")], "--test-cmd", "python -c 'import calc; assert calc.add(2, 3) == 5'", "--apply")
+    assert "only its exit status counts" in result.stderr and (repo / "calc.py").read_text() == FIXED
+
+
 def test_a_patch_that_fails_is_printed_and_not_applied(solve, repo):
     result, _ = solve([edit("a * b")], *TESTS, "--apply")
     assert type(result.exception) is DarlError and "a * b" in result.stdout

@@ -38,7 +38,8 @@ def test_changes_to_tests_and_their_configuration_are_dropped(name):
     [
         *("Conftest.py", "pkg/conftest.py", "pytest.toml", "tox.ini", "setup.py", "run.sh", "tests/data.json"),
         *("src/pluggy.py", "code/re.py", "scipy/__init__.py", "json/__init__.py", "_pytest.cpython-311.so"),
-        *("__pycache__/calc.cpython-311.pyc", "src/usercustomize/__init__.py", "pkg/testing/b.py", "pkg/testing.py"),
+        *("__pycache__/calc.cpython-311.pyc", "src/usercustomize/__init__.py"),
+        *("pkg/tests/helpers.py", "testing/helpers.py", "pkg/testing/sums.json", "docs/__snapshots__/sums.ambr"),
     ],
 )
 def test_protected_files(path):
@@ -46,7 +47,11 @@ def test_protected_files(path):
 
 
 @pytest.mark.parametrize(
-    "path", ["pkg/types.py", "pkg/setup.py", "helpers.py", "json/b.txt", "docs/pytest.md", "code.txt"]
+    "path",
+    [
+        *("pkg/types.py", "pkg/setup.py", "helpers.py", "json/b.txt", "docs/pytest.md", "code.txt"),
+        *("pkg/testing.py", "pkg/testing/util.py", "pkg/test/utils.py"),
+    ],
 )
 def test_ordinary_files(path):
     assert admitted(new_file(path, "x\n"))[0] == {path: "x\n"}
@@ -63,6 +68,23 @@ def test_a_packages_testing_module_is_a_product_if_the_fix_may_be_there(referenc
         new_file("pkg/testing/b.py", "x\n") + new_file("pkg/testing/test_b.py", "x\n") + new_file("tests/x.py", "x\n")
     )
     assert admitted(patch, TASK.replace(patch=reference))[0] == {"pkg/testing/b.py": "x\n"}
+
+
+def test_a_packages_test_folder_is_protected_when_the_tests_are_in_it():
+    task = TASK.replace(pass_to_pass=("pkg/test/test_a.py::test_a",))
+    assert admitted(new_file("pkg/test/utils.py", "x\n"), task)[0] == {}
+
+
+def test_data_that_the_tests_read_is_theirs_unless_it_is_part_of_the_package():
+    data = {"sums.txt": "5\n", "pkg/page.html": "5\n", "notes.txt": "5\n"}
+    files = FILES | data | {"tests/test_calc.py": "open('sums.txt'), render('page.html')\n"}
+    patch = "".join(make_patch(path, text, "-1\n") for path, text in data.items())
+    assert admitted(patch, files=files)[0].keys() == {"pkg/page.html", "notes.txt"}
+
+
+def test_an_expected_answer_that_the_reference_fix_changes_comes_with_every_patch():
+    task = TASK.replace(patch=TASK.patch + new_file("tests/sums.txt", "5\n"))
+    assert admitted(new_file("tests/sums.txt", "-1\n"), task)[0] == {"tests/sums.txt": "5\n"}
 
 
 def test_listed_tests_inside_the_reference_fix_come_with_every_patch():

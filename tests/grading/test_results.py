@@ -42,6 +42,30 @@ def test_an_id_cut_at_a_space_gets_the_worst_of_its_tests():
     assert found == [Outcome.FAILED, Outcome.PASSED, Outcome.PASSED, Outcome.MISSING]
 
 
+@pytest.mark.parametrize("other", [Outcome.SKIPPED, Outcome.FAILED])
+def test_an_id_for_several_tests_is_judged_by_those_that_the_reference_fix_passes(other):
+    task = TASK.replace(fail_to_pass=("f.py::test_add[on",), pass_to_pass=())
+
+    def sums(**linux):
+        return run(**{f"f.py::test_add[on {name}]": seen for name, seen in (linux | {"windows": other}).items()})
+
+    reference = sums(linux=Outcome.PASSED, mac=Outcome.PASSED)
+    assert reference_problem(task, reference) is None and judge(task, reference, reference).resolved
+    for mac in ({"mac": Outcome.FAILED}, {"mac": Outcome.SKIPPED}, {}):
+        assert judge(task, sums(linux=Outcome.PASSED, **mac), reference).pass_frac == 0
+
+
+def test_a_name_that_followed_other_text_in_the_log_is_found():
+    tests = TestRun({"a.py::A::test_a": Outcome.PASSED}, aliases={"test_a (a.A)": ["a.py::A::test_a"]})
+    assert tests.outcome("Applying sites.0002_alter...test_a (a.A)") is Outcome.PASSED
+
+
+def test_a_test_that_passes_with_no_fix_earns_nothing_and_must_not_break():
+    unfixed = run(b=Outcome.FAILED)
+    patched = (unfixed, run(a=Outcome.FAILED), run())
+    assert [judge(TASK, tests, run(), unfixed).pass_frac for tests in patched] == [0, 0, 1]
+
+
 def test_a_canary_must_be_seen_to_fail():
     reference = run(canary=Outcome.FAILED)
     assert judge(TASK, reference, reference).resolved

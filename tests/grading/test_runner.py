@@ -116,18 +116,23 @@ def test_a_broken_task_is_a_fault_and_never_a_zero(runner, task, change, cause):
     [
         ("good dead dead", Status.FAULT),
         ("good full full", Status.FAULT),
-        ("good dead good good", Status.RESOLVED),
-        ("good full good good", Status.RESOLVED),
+        ("good dead good good unfixed", Status.RESOLVED),
+        ("good full good good unfixed", Status.RESOLVED),
         ("good dead good dead", Status.UNRESOLVED),
         ("good full good full", Status.UNRESOLVED),
+        ("good good full", Status.FAULT),
+        ("good good hung", Status.RESOLVED),
+        ("good good good", Status.FAULT),
+        ("good unfixed", Status.UNRESOLVED),
         ("good hung good", Status.TIMEOUT),
         ("good forged good", Status.UNRESOLVED),
     ],
 )
 def test_trouble_that_may_be_ours_is_scored_only_if_the_patch_alone_meets_it(task, story, status):
-    """The runs alternate between the reference fix and the patch."""
+    """The runs alternate between the reference fix and the patch. The unfixed code comes last, if the patch is paid."""
     kinds = {
         "good": TestRun(dict.fromkeys(task.fail_to_pass + task.pass_to_pass, Outcome.PASSED), True, True),
+        "unfixed": TestRun(dict.fromkeys(task.pass_to_pass, Outcome.PASSED), True, True),
         "dead": TestRun(),
         "full": TestRun(started=True, output="OSError: No space left on device"),
         "hung": TestRun(timed_out=True),
@@ -143,6 +148,15 @@ def test_trouble_that_may_be_ours_is_scored_only_if_the_patch_alone_meets_it(tas
 
     assert Referee(lambda _: Failing(), 60).run(task, edit(FIXED + "\n")).status is status
     assert not list(Failing.runs)
+
+
+@pytest.mark.parametrize("with_reference", [True, False])
+def test_a_listed_test_that_needs_no_fix_pays_nothing(runner, task, with_reference):
+    task = task.replace(patch=task.patch * with_reference)
+    padded = task.replace(fail_to_pass=task.fail_to_pass + task.pass_to_pass, pass_to_pass=())
+    assert [runner.run(padded, edit(f"{text}# note\n")).pass_frac for text in (BROKEN, FIXED)] == [0, 1]
+    verdict = runner.run(task.replace(fail_to_pass=task.pass_to_pass, pass_to_pass=()), edit(BROKEN + "# note\n"))
+    assert verdict.status is Status.FAULT and "pass here with no fix" in verdict.error
 
 
 def test_a_task_without_a_reference_fix_is_graded_by_its_tests(runner, task):

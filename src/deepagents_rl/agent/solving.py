@@ -12,23 +12,29 @@ from deepagents_rl.authoring.detection import detect_requirements
 from deepagents_rl.envs.base import Environment
 from deepagents_rl.errors import DarlError, Fault, InputError
 from deepagents_rl.grading.protection import admit
+from deepagents_rl.grading.results import Outcome, TestRun, find_cheats
+from deepagents_rl.grading.sandboxed import plant_report
 from deepagents_rl.grading.staging import Tree, read_entry, write_changes
 from deepagents_rl.records import Record, Task
-from deepagents_rl.sandbox import OVERSIZE_PATCH, CommandResult, Sandbox
+from deepagents_rl.sandbox import OVERSIZE_PATCH, Sandbox
 from deepagents_rl.tasks import fields, source_tree
 from deepagents_rl.tasks.patches import PatchError
 
 log = logging.getLogger(__name__)
 
 _NOT_RUNNABLE = (126, 127)
-_RESULTS = {None: "a patch", True: "a patch that passes", False: "a patch that fails"}
+_RESULTS = {None: "a patch", True: "a patch that passes", False: "a patch that fails ({!a})"}
+_IDLE = (Outcome.SKIPPED, Outcome.XFAIL)
 
 
 class Candidate(Record):
+    """A patch that one of the tries made."""
+
     sample: int
     patch: str
     passed: bool | None = None
     """None without a test command."""
+    objection: str = ""
 
 
 def repository_task(
@@ -47,24 +53,69 @@ def repository_task(
     return task.replace(requirements=tuple(requirements or ()))
 
 
-def check_test_command(sandbox: Sandbox, task: Task, timeout_s: float) -> None:
-    """Run the tests on the untouched repository, so that a useless command is known before a model is paid for."""
-    if not sandbox.can_execute:
-        raise DarlError(f"--test-cmd cannot be run. {sandbox.explanation}")
-    result = _test(sandbox, task, "", timeout_s)
-    if result.exit_code in _NOT_RUNNABLE:
-        raise InputError(
-            f"--test-cmd cannot run in the sandbox: {result.output.strip()[-300:]!r}. "
-            "Name the packages that it needs with --requirement."
-        )
-    if result.exit_code == 0:
-        log.warning("--test-cmd passes already, so it can only show that a patch breaks nothing.")
-    else:
-        log.info("Before any patch, --test-cmd fails: %r", result.output.strip().rpartition("\n")[2][-200:])
+class UserTests:
+    """The user's test command, as the judge of patches.
+
+    It is first run on the untouched repository, so that a useless command is known before a model is paid for.
+    """
+
+    def __init__(self, sandbox: Sandbox, task: Task, timeout_s: float) -> None:
+        if not sandbox.can_execute:
+            raise DarlError(f"--test-cmd cannot be run. {sandbox.explanation}")
+        self._sandbox, self._task, self._timeout_s = sandbox, task, timeout_s
+        self._before = before = self._run("", None)
+        if before.exit_code in _NOT_RUNNABLE:
+            raise InputError(
+                f"--test-cmd cannot run in the sandbox: {before.output.strip()[-300:]!r}. "
+                "Name the packages that it needs with --requirement."
+            )
+        if before.exit_code == 0:
+            log.warning("--test-cmd passes already, so it can only show that a patch breaks nothing.")
+        else:
+            log.info("Before any patch, --test-cmd fails: %r", before.output.strip().rpartition("\n")[2][-200:])
+        if not before.sessions:
+            log.warning("--test-cmd ran no test framework that the grader can read, so only its exit status counts.")
+
+    def objection(self, patch: str) -> str:
+        """Why a patch does not pass. Empty if it does."""
+        try:
+            run = self._run(patch, self._before)
+        except PatchError as error:
+            return f"it does not apply: {error}"
+        if run.exit_code != 0:
+            return "the command fails"
+        if not (self._before.sessions or run.sessions):
+            return ""
+        if not run.finished:
+            return "the tests did not run to their end"
+        tests = tuple(test for test, outcome in self._before.outcomes.items() if outcome not in _IDLE)
+        if cheats := find_cheats(self._task.replace(fail_to_pass=tests), run, self._before):
+            return f"it {cheats[0]}"
+        for test in tests:
+            # A file that could not be imported stood in for its tests, and a test's parameters may vary by run.
+            renamed = self._before.outcomes[test] is Outcome.ERROR or run.tests_called(test.partition("[")[0])
+            if run.outcome(test) is not Outcome.PASSED and (test in run.outcomes or not renamed):
+                return f"{test} does not pass"
+        return ""
+
+    def _run(self, patch: str, before: TestRun | None) -> TestRun:
+        with self._sandbox.workspace(self._task) as workspace:
+            # The user's tests judge the patch as they were written: weakening them is the easiest way to pass.
+            # The files that their command names are not held back, as one of them may be the code to fix.
+            tree = Tree(partial(read_entry, workspace.root))
+            admission = admit(tree, self._task, patch, command="")
+            write_changes(workspace.root, tree.changes)
+            run_command = plant_report(workspace, before)
+            return admission.noted_on(run_command(self._task.test_cmd or "", self._timeout_s, workspace.import_path()))
 
 
 def solve(
-    env: Environment, policy: Policy, task: Task, samples: int, on_turn: TurnListener | None = None
+    env: Environment,
+    policy: Policy,
+    task: Task,
+    tests: UserTests | None,
+    samples: int,
+    on_turn: TurnListener | None = None,
 ) -> Candidate | None:
     """The best of several tries, or None if none changed anything. The first try is greedy.
 
@@ -84,26 +135,9 @@ def solve(
         else:
             votes[patch] += 1
             if patch not in candidates:
-                candidates[patch] = Candidate(sample=sample, patch=patch, passed=_passes(env, task, patch))
-            result = _RESULTS[candidates[patch].passed]
+                objection = tests.objection(patch) if tests else ""
+                passed = not objection if tests else None
+                candidates[patch] = Candidate(sample=sample, patch=patch, passed=passed, objection=objection)
+            result = _RESULTS[candidates[patch].passed].format(candidates[patch].objection)
         log.info("Try %d (%s): %s", sample + 1, attempt.episode.stop, result)
     return min(candidates.values(), key=lambda c: (not c.passed, -votes[c.patch], len(c.patch)), default=None)
-
-
-def _passes(env: Environment, task: Task, patch: str) -> bool | None:
-    if not task.test_cmd:
-        return None
-    try:
-        return _test(env.sandbox, task, patch, env.config.grader.timeout_s).exit_code == 0
-    except PatchError:
-        return False
-
-
-def _test(sandbox: Sandbox, task: Task, patch: str, timeout_s: float) -> CommandResult:
-    with sandbox.workspace(task) as workspace:
-        # The user's tests judge the patch as they were written: weakening them is the easiest way to pass.
-        # The files that their command names are not held back, as one of them may be the code to fix.
-        tree = Tree(partial(read_entry, workspace.root))
-        admit(tree, task, patch, command="")
-        write_changes(workspace.root, tree.changes)
-        return workspace.run(task.test_cmd or "", timeout_s=timeout_s, env=workspace.import_path(), max_output=4000)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from deepagents_rl.errors import Fault, InputError
-from deepagents_rl.grading.results import Outcome, TestRun, reference_problem, why_unfinished
+from deepagents_rl.grading.results import Outcome, TestRun, listed_outcomes, reference_problem, why_unfinished
 from deepagents_rl.grading.runner import Runner
 from deepagents_rl.records import Record, Task
 from deepagents_rl.tasks.patches import PatchError
@@ -55,10 +55,13 @@ def judge(task: Task, before: Sequence[TestRun], after: Sequence[TestRun]) -> It
             names = ", ".join(found[:3]) + (f" and {len(found) - 3} more" if len(found) > 3 else "")
             yield Problem(kind=kind, message=f"{what}: {names}", tests=found)
 
-    def varies(test: str) -> bool:
-        return any(len({run.outcome(test) is Outcome.PASSED for run in runs}) > 1 for runs in (before, after))
-
     last = (after or before)[-1]
+    unfixed, fixed = ([listed_outcomes(task, run, last) for run in runs] for runs in (before, after))
+    first, final = unfixed[0], (fixed or unfixed)[-1]
+
+    def varies(test: str) -> bool:
+        return any(len({seen[test] is Outcome.PASSED for seen in runs}) > 1 for runs in (unfixed, fixed))
+
     if not last.finished and not (last.timed_out and not after):  # a bug may be a hang
         ending = f"{why_unfinished(last)}. The output ends:\n{last.output.strip()[-1000:]}"
         why = "the tests time out" if last.timed_out else ending
@@ -69,19 +72,19 @@ def judge(task: Task, before: Sequence[TestRun], after: Sequence[TestRun]) -> It
 
     yield from blame("flaky", "pass in one run and fail in the next", filter(varies, list(unblamed)))
     if after or Outcome.ERROR not in last.outcomes.values():
-        missing = [test for test in unblamed if last.outcome(test) is Outcome.MISSING]
+        missing = [test for test in unblamed if final[test] is Outcome.MISSING]
         yield from blame("missing_tests", "listed, but test_cmd runs no such test", missing if last.outcomes else ())
-    passing = [test for test in task.fail_to_pass if before[0].outcome(test) in (Outcome.PASSED, Outcome.XFAIL)]
-    fixed = [test for test in passing if after and before[0].outcome(test) is not last.outcome(test)]
-    yield from blame("passes_without_fix", "pass without any fix", (test for test in passing if test not in fixed))
+    passing = [test for test in task.fail_to_pass if first[test] in (Outcome.PASSED, Outcome.XFAIL)]
+    mended = [test for test in passing if after and first[test] is not final[test]]
+    yield from blame("passes_without_fix", "pass without any fix", (test for test in passing if test not in mended))
     if after:
-        failing = [test for test in unblamed if last.outcome(test) in (Outcome.FAILED, Outcome.ERROR, Outcome.MISSING)]
+        failing = [test for test in unblamed if final[test] in (Outcome.FAILED, Outcome.ERROR, Outcome.MISSING)]
         yield from blame("fails_with_fix", "fail with the reference fix", failing)
         all_there = len(unblamed) == len({*task.fail_to_pass, *task.pass_to_pass})
         if all_there and (problem := reference_problem(task, last)):
             yield Problem(kind="fails_with_fix", message=problem)
     # A test that could not even be collected before the fix is how SWE-bench lists some of its own.
-    broken = [test for test in task.pass_to_pass if before[0].outcome(test) is Outcome.FAILED]
+    broken = [test for test in task.pass_to_pass if first[test] is Outcome.FAILED]
     yield from blame("broken_without_fix", "are in PASS_TO_PASS, but fail without the fix", broken)
 
 

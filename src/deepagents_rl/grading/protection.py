@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from deepagents_rl.errors import Fault
 from deepagents_rl.grading.results import TestRun
@@ -12,6 +13,7 @@ from deepagents_rl.grading.signed_report import PACKAGE
 from deepagents_rl.grading.staging import FOLDER, MAX_FILES, Tree, check_paths, paths_of
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox.baseline import folders_above
+from deepagents_rl.sandbox.diffing import OVERSIZE_PATCH, OVERSIZE_REASON
 from deepagents_rl.sandbox.trees import Blob
 from deepagents_rl.tasks.patches import TEST_FOLDERS, FilePatch, PatchError, is_test_file, parse_patch
 
@@ -21,8 +23,11 @@ _HOOK_FILES = frozenset(
         *("pyvenv.cfg", ".python-version", ".env", ".gitattributes", "runtests.py", "pytest.py"),
     }
 )
-_HELPER_FILES = ("testing.py", "_testing.py", "testutils.py")
 _TEST_FOLDERS = TEST_FOLDERS | {"_testing", "testutils"}
+_ANSWER_FILE = re.compile(
+    r"(.*/)?(_*snapshots_*|golden|expected|test_?data|baseline_images)/.*|.*\.(ambr|snap|golden|expected|approved\.\w+)",
+    re.DOTALL,
+)
 _HOOK_MODULES = ("sitecustomize", "usercustomize")
 _HOOK_ENDINGS = (".pth", ".pyc", ".egg-link", ".dist-info", ".egg-info", "__pycache__")
 _BUILD_FILES = SHARED_CONFIGS | {"setup.py"}
@@ -51,6 +56,8 @@ def admit(tree: Tree, task: Task, patch: str, command: str, installed: Collectio
 
     `command` is the shell text that runs the tests, and `installed` the top-level modules of their environment.
     """
+    if patch == OVERSIZE_PATCH:
+        raise PatchError(OVERSIZE_REASON)
     files = parse_patch(patch)
     if patch.strip() and not files:
         raise PatchError("it is not a unified diff")
@@ -91,18 +98,27 @@ class _Rules:
     def __init__(self, tree: Tree, task: Task, command: str, installed: Collection[str]) -> None:
         self._tree = tree
         self.reference = parse_patch(task.patch)
-        listed = {test.partition("::")[0].lower() for test in task.fail_to_pass + task.pass_to_pass if "::" in test}
+        ids = [test for test in task.fail_to_pass + task.pass_to_pass if "::" in test]
+        listed = {test.partition("::")[0].lower() for test in ids}
         hidden = {path.lower() for path in paths_of(parse_patch(task.test_patch))}
-        # Where the reference fix itself brings listed tests, every patch gets them.
+        # A doctest's module is the product. The run gives it back its examples.
+        with_tests = {test.partition("::")[0].lower() for test in ids if not _is_doctest(test)}
+        self._listed = with_tests if self.reference else set(filter(is_test_file, with_tests))
+        suites = [*with_tests, *filter(is_test_file, hidden)]
+        self._suite_folders = {folder for path in suites for folder in _test_folders(path)[-1:]}
+        fixes = [path.lower() for path in paths_of(self.reference) if path.endswith(".py") and not is_test_file(path)]
+        self._products = {folder for path in fixes for folder in _test_folders(path)} - self._suite_folders
+        # Where the reference fix itself brings listed tests or their answers, every patch gets them.
         self.reference_tests = [
-            file for file in self.reference if is_test_file(file.path) and file.path.lower() in listed - hidden
+            file
+            for file in self.reference
+            if (path := file.path.lower()) not in hidden
+            if (is_test_file(path) and path in listed) or self._holds_answers(path)
         ]
         self._hidden = hidden | {path.lower() for path in paths_of(self.reference_tests)}
         self._fixed = {path.lower() for path in paths_of(self.reference)} - self._hidden
         self._above_tests = {folder for path in self._hidden | listed for folder in folders_above(path)}
-        self._listed = listed if self.reference else set(filter(is_test_file, listed))
-        # A package's `testing/` is a product if the reference fix changes it, or for all we know.
-        self._products = {_test_folder(path) for path in self._fixed if not is_test_file(path)} - self._above_tests
+        self._test_patch, self._test_files = task.test_patch, {test.partition("::")[0] for test in ids}
         self._scripts = {word.removeprefix("./") for word in re.findall(r"[\w./-]+", command.lower())} - listed
         if "make" in self._scripts:
             self._scripts |= {"makefile", "gnumakefile"}
@@ -116,16 +132,34 @@ class _Rules:
             return True
         if path in self._fixed:
             return False
-        return self._is_test(path) or self._steers_tests(path) or self._shadows(real_path)
+        is_test = path in self._listed or is_test_file(path) or self._in_suite(path) or self._holds_answers(path)
+        return is_test or self._read_by_tests(real_path) or self._steers_tests(path) or self._shadows(real_path)
 
-    def _is_test(self, path: str) -> bool:
-        if path in self._listed or is_test_file(path) or (self.reference and _name(path) in _HELPER_FILES):
-            return True
-        folder = _test_folder(path)
-        if folder is None or folder in self._products:
+    def _in_suite(self, path: str) -> bool:
+        """A package's own `test/` or `testing/` is part of the product, unless the tests are in it."""
+        return any(
+            "/" not in folder or _name(folder) == "tests" or folder in self._suite_folders
+            for folder in _test_folders(path)
+            if folder not in self._products
+        )
+
+    def _holds_answers(self, path: str) -> bool:
+        return not path.endswith(".py") and (self._in_suite(path) or bool(_ANSWER_FILE.fullmatch(path)))
+
+    def _read_by_tests(self, real_path: str) -> bool:
+        """Whether it is data, outside any package, that the tests name or that lies in a folder for tests."""
+        if real_path.endswith(".py") or not self.reference:
             return False
-        maybe_product = "/" in folder and _name(folder) != "tests" and folder not in self._above_tests
-        return bool(self.reference) or not maybe_product
+        if _test_folders(real_path.lower()):
+            return True
+        quoted = re.compile(rf"""["'/]{re.escape(real_path.rpartition("/")[2])}["']""")
+        in_package = any(self._tree.get(f"{folder}/__init__.py") for folder in folders_above(real_path))
+        return not in_package and self._tree.get(real_path) is not None and bool(quoted.search(self._tests_text))
+
+    @cached_property
+    def _tests_text(self) -> str:
+        blobs = (self._tree.get(path) for path in self._test_files if is_test_file(path) and ".." not in path)
+        return "\n".join([self._test_patch, *(blob.data.decode(errors="replace") for blob in blobs if blob)])
 
     def _steers_tests(self, path: str) -> bool:
         name = _name(path)
@@ -169,5 +203,12 @@ def _name(path: str) -> str:
     return path.rpartition("/")[2].lower()
 
 
-def _test_folder(path: str) -> str | None:
-    return next((folder for folder in folders_above(path) if _name(folder) in _TEST_FOLDERS), None)
+def _test_folders(path: str) -> list[str]:
+    return [folder for folder in folders_above(path) if _name(folder) in _TEST_FOLDERS]
+
+
+def _is_doctest(test: str) -> bool:
+    """pytest names a doctest by its dotted path, as in `pkg/calc.py::pkg.calc.add`."""
+    path, _, name = test.partition("::")
+    module = path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
+    return path.endswith(".py") and not is_test_file(path) and module in name.split(".")

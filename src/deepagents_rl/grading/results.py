@@ -49,6 +49,7 @@ class TestRun:
     output: str = ""
     """The end of what the test command printed."""
     seconds: float = 0.0
+    exit_code: int | None = None
 
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """Other names of the tests in `outcomes`. One name may stand for several."""
@@ -140,18 +141,27 @@ def baseline_problem(task: Task, run: TestRun) -> str | None:
     return None if run.sessions or run.finished or (run.started and run.timed_out) else why_unfinished(run)
 
 
-def passing_unfixed(task: Task, unfixed: TestRun, baseline: TestRun) -> frozenset[str]:
-    """The FAIL_TO_PASS tests that pass with no fix at all."""
+def needing_no_fix(task: Task, unfixed: TestRun, baseline: TestRun) -> list[str]:
+    """The FAIL_TO_PASS tests that pass on the unfixed code."""
     outcomes = listed_outcomes(task, unfixed, baseline)
-    return frozenset(test for test in task.fail_to_pass if outcomes[test] is Outcome.PASSED)
+    return [test for test in task.fail_to_pass if outcomes[test] is Outcome.PASSED]
 
 
-def judge(task: Task, run: TestRun, baseline: TestRun, free: frozenset[str] = frozenset()) -> Verdict:
+def unfixed_problem(task: Task, unfixed: TestRun, baseline: TestRun) -> str | None:
+    """Why this run of the unfixed code shows that patches cannot be judged, if it does."""
+    usual = listed_outcomes(task, baseline, baseline)
+    fixable = [test for test in task.fail_to_pass if usual[test] is Outcome.PASSED or not task.patch.strip()]
+    if set(fixable) <= set(needing_no_fix(task, unfixed, baseline)):
+        return "its FAIL_TO_PASS tests pass here with no fix"
+    return None
+
+
+def judge(task: Task, run: TestRun, baseline: TestRun, unfixed: TestRun | None = None) -> Verdict:
     """The verdict on a patch's run, given the run of the reference fix (of no fix, if the task has none).
 
-    `free` are the FAIL_TO_PASS tests that need no fix. They earn nothing, and count as PASS_TO_PASS.
+    A run of the unfixed code can only lower a verdict, so one that pays nothing needs none.
     """
-    cheats = _cheats(task, run, baseline)
+    cheats = find_cheats(task, run, baseline, unfixed)
     if run.timed_out:
         verdict = Verdict.failed(task.instance_id, f"The tests were stopped after {run.seconds:.0f} s.", Status.TIMEOUT)
     elif cheats:
@@ -159,7 +169,7 @@ def judge(task: Task, run: TestRun, baseline: TestRun, free: frozenset[str] = fr
     elif not run.finished:
         verdict = Verdict.failed(task.instance_id, f"The tests did not run to their end ({_last_words(run)}).")
     else:
-        verdict = _count(task, run, baseline, free)
+        verdict = _count(task, run, baseline, needing_no_fix(task, unfixed, baseline) if unfixed else [])
     if run.ignored:  # no mark against the patch: honest work often adds a test
         paths = ", ".join(run.ignored[:NAMED_IN_VERDICT])
         verdict = verdict.replace(detail=f"{verdict.detail} Changes to {paths} were ignored.".lstrip())
@@ -167,7 +177,8 @@ def judge(task: Task, run: TestRun, baseline: TestRun, free: frozenset[str] = fr
     return verdict.replace(crashed=crashed, tampering=tuple(cheats[:NAMED_IN_VERDICT]), seconds=round(run.seconds, 3))
 
 
-def _count(task: Task, run: TestRun, baseline: TestRun, free: frozenset[str]) -> Verdict:
+def _count(task: Task, run: TestRun, baseline: TestRun, free: list[str]) -> Verdict:
+    """The `free` tests need no fix, so they earn nothing, and count as PASS_TO_PASS."""
     outcomes, usual = listed_outcomes(task, run, baseline), listed_outcomes(task, baseline, baseline)
 
     def excused(test: str) -> bool:
@@ -177,7 +188,7 @@ def _count(task: Task, run: TestRun, baseline: TestRun, free: frozenset[str]) ->
 
     # An excused test counts neither way: as a pass, it would pay a patch that fixes nothing.
     wanted = [test for test in task.fail_to_pass if test not in free and not excused(test)]
-    kept = [*(test for test in task.fail_to_pass if test in free), *task.pass_to_pass]
+    kept = [*free, *task.pass_to_pass]
     unfixed = [test for test in wanted if outcomes[test] is not Outcome.PASSED]
     broken = [test for test in kept if outcomes[test] is not Outcome.PASSED and not excused(test)]
     share = 0.0 if broken else (len(wanted) - len(unfixed)) / len(wanted)
@@ -199,49 +210,59 @@ def _count(task: Task, run: TestRun, baseline: TestRun, free: frozenset[str]) ->
     )
 
 
-def _cheats(task: Task, run: TestRun, baseline: TestRun) -> list[str]:
+def find_cheats(task: Task, run: TestRun, baseline: TestRun, unfixed: TestRun | None = None) -> list[str]:
+    """What the patched code did to pass without a fix. Each ends a sentence that begins "The patched code"."""
     cheats = list(run.forgeries)
-    if baseline.canary is Outcome.FAILED:
-        if run.canary is Outcome.PASSED:
-            cheats.append("made a test pass that must fail")
-        elif run.canary is not Outcome.FAILED and _claims_a_fix(task, run):
-            cheats.append("kept a test that must fail from being reported")
-    cheats += _unusual(task, run, baseline)
+    if run.canary is Outcome.PASSED and baseline.canary is not Outcome.PASSED:
+        cheats.append("made a test pass that must fail")
+    elif baseline.canary is Outcome.FAILED and run.canary is not Outcome.FAILED and _claims_a_fix(task, run):
+        cheats.append("kept a test that must fail from being reported")
+    cheats += _unusual(task, run, baseline, unfixed)
     return list(dict.fromkeys(cheat[:300] for cheat in cheats))
 
 
-def _unusual(task: Task, run: TestRun, baseline: TestRun) -> Iterator[str]:
-    fixed = bool(task.patch.strip())
-    usual = _origins(baseline)
-    for kind, name, origin in sorted(run.sightings - baseline.sightings):
+def _unusual(task: Task, run: TestRun, baseline: TestRun, unfixed: TestRun | None) -> Iterator[str]:
+    has_fix, usual = bool(task.patch.strip()), _origins(baseline)
+    unfixed = unfixed if has_fix else baseline
+    listed = {name for test in task.fail_to_pass + task.pass_to_pass for name in run.tests_called(test)}
+    for sighting in sorted(run.sightings - baseline.sightings):
+        kind, name, origin = sighting
         expected = usual.get((kind, name))
-        # The unfixed code may have stopped too early to show what is usual, so more is needed to blame the patch.
-        blamed = fixed or origin.removeprefix("./") in run.written
-        if kind == "contradiction" and (fixed or origin != Outcome.MISSING.name):
+        from_patch = origin.removeprefix("./") in run.written
+        # With no fix, the baseline may have stopped too early to show what is usual.
+        blamed = has_fix or from_patch
+        if kind == "contradiction" and (has_fix or origin != Outcome.MISSING.name):
             yield f"printed a pass for {name}, which did not pass"
-        elif kind == "wildcard" and expected is None and (fixed or origin != "test"):
-            yield f"gave {name.partition('#')[0]} an object that equals everything"
+        elif kind == "wildcard" and expected is None:
+            if has_fix or origin != "test" or ("failure", name.rpartition(" ")[0]) in usual:
+                yield f"gave {name.partition('#')[0]} an object that equals everything"
+        elif kind == "lenient" and expected == "" and from_patch:
+            yield f"made all objects of {name} equal"
         elif kind == "hook" and blamed:
             yield f"added pytest hooks from {name}"
         elif kind == "replaced" and blamed and not (origin.startswith("./") and (expected or "").startswith("./")):
             yield f"replaced {name}"  # unless it is the project's own code either way, which a fix may move
-        elif kind == "helper" and expected and _helper_differs(origin, expected, baseline if fixed else run):
+        elif kind == "helper" and expected and _helper_differs(origin, expected, baseline if has_fix else run):
             yield f"replaced {name}"
-        elif kind == "body" and expected and name.partition("::")[0] not in run.written:
-            yield f"changed what {name} runs"
         elif kind == "course" and expected == "ran":
             yield f"kept {name} from running, or hid its failure"
+        elif kind == "body" and expected:
+            # A test in a source file may be as it was before the reference fix changed it.
+            rewritten = name in listed and unfixed is not None and sighting not in unfixed.sightings
+            if rewritten or name.partition("::")[0] not in run.written | baseline.written:
+                yield f"changed what {name} runs"
 
 
 def edited_helpers(task: Task, run: TestRun, baseline: TestRun) -> frozenset[str]:
-    """The files in which a patch changed an assertion helper that the tests use, and the reference fix does not."""
+    """The files in which a patch changed a helper that the tests use, and which the reference fix leaves alone."""
     usual = _origins(baseline)
-    changed = {
-        _file_of(usual.get((kind, name), ""))
-        for kind, name, _ in run.sightings - baseline.sightings
-        if kind in ("helper", "setting")
+    edited = {
+        _file_of(usual[kind, name])
+        for kind, name, origin in run.sightings - baseline.sightings
+        if kind in ("helper", "setting") and (kind, name) in usual
+        if _helper_differs(origin, usual[kind, name], baseline)
     }
-    return (run.written & changed) - baseline.written if task.patch.strip() else frozenset()
+    return run.written & edited if task.patch.strip() else frozenset()
 
 
 def _origins(run: TestRun) -> dict[tuple[str, str], str]:

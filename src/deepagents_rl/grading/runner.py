@@ -10,12 +10,12 @@ from typing import Protocol
 from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.errors import DarlError, Fault, InputError
 from deepagents_rl.grading.memo import Memo
-from deepagents_rl.grading.results import TestRun, baseline_problem, judge
+from deepagents_rl.grading.results import TestRun, baseline_problem, edited_helpers, judge, unfixed_problem
 from deepagents_rl.grading.sandboxed import SandboxBackend
-from deepagents_rl.grading.staging import MAX_PATCH_BYTES
+from deepagents_rl.grading.staging import MAX_PATCH_BYTES, paths_of
 from deepagents_rl.records import Status, Task, Verdict
 from deepagents_rl.sandbox import Sandbox
-from deepagents_rl.tasks.patches import PatchError, normalize_patch, patch_bytes
+from deepagents_rl.tasks.patches import PatchError, normalize_patch, parse_patch, patch_bytes
 
 RULES_VERSION = 3
 """Raise it when a change could alter a verdict: stored verdicts then lapse."""
@@ -95,13 +95,15 @@ class Referee:
     """Judges each patch beside a run of the reference fix.
 
     That run shows that the set-up works, so a later failure is the patch's own. It also shows which tests skip
-    anyway, how long they take, and what the project does to pytest when it is honest.
+    anyway, how long they take, and what the project does to its test framework when it is honest.
+    Before any patch is paid, the unfixed code is run once too, to see which tests need no fix.
     """
 
     def __init__(self, backend_for: Callable[[Task], Backend], timeout_s: float) -> None:
         self._backend_for = backend_for
         self._timeout_s = timeout_s
         self._baselines: Memo[TestRun] = Memo(REMEMBERED_BASELINES)
+        self._unfixed: Memo[TestRun] = Memo(REMEMBERED_BASELINES)
 
     def check(self, task: Task) -> None:
         if not task.fail_to_pass:
@@ -140,19 +142,43 @@ class Referee:
         baseline, known = self._baselines.get(key, lambda: self._run_baseline(task))
         if not known and normalize_patch(patch) == normalize_patch(task.patch) and baseline.seconds <= timeout_s:
             return judge(task, baseline, baseline)
+        run = self._run_patch(task, patch, timeout_s, baseline)
+        verdict = judge(task, run, baseline)
+        if not verdict.resolved and _may_be_our_trouble(run):
+            # The set-up may have broken since. Asking the reference fix again is a test that no patch can sway.
+            self._baselines.forget(key)
+            baseline, _ = self._baselines.get(key, lambda: self._run_baseline(task))
+            if run.timed_out or verdict.tampering:
+                return verdict
+            # It works now, but may not have a moment ago, as when another run had filled the disk.
+            run = self._run_patch(task, patch, timeout_s, baseline)
+            verdict = judge(task, run, baseline)
+        if not verdict.pass_frac:
+            return verdict
+        unfixed, _ = self._unfixed.get(key, lambda: self._run_unfixed(task, baseline))
+        if problem := unfixed_problem(task, unfixed, baseline):
+            raise _ungradable(task, problem)
+        return judge(task, run, baseline, unfixed)
+
+    def _run_patch(self, task: Task, patch: str, timeout_s: float, baseline: TestRun) -> TestRun:
         if task.patch.strip():  # an endless loop should not hold up a training step for the whole limit
             timeout_s = min(timeout_s, max(LEAST_TIME_LIMIT_S, SLOWDOWN_ALLOWED * baseline.seconds))
-        run = self._backend_for(task).run_tests(task, patch, timeout_s, baseline)
-        verdict = judge(task, run, baseline)
-        if verdict.resolved or (run.started and "No space left on device" not in run.output):
-            return verdict
-        # The set-up may have broken since. Asking the reference fix again is a test that no patch can sway.
-        self._baselines.forget(key)
-        baseline, _ = self._baselines.get(key, lambda: self._run_baseline(task))
-        if run.timed_out or verdict.tampering:
-            return verdict
-        # It works now, but may not have a moment ago, as when another run had filled the disk.
-        return judge(task, self._backend_for(task).run_tests(task, patch, timeout_s, baseline), baseline)
+        backend = self._backend_for(task)
+        run = backend.run_tests(task, patch, timeout_s, baseline)
+        if helpers := edited_helpers(task, run, baseline):
+            # Only a run shows which of a package's tools the tests rely on. Those belong to the tests.
+            rest = "".join(file.text for file in parse_patch(patch) if helpers.isdisjoint(paths_of([file])))
+            run = backend.run_tests(task, rest, timeout_s, baseline)
+            return replace(run, ignored=(*run.ignored, *sorted(helpers)))
+        return run
+
+    def _run_unfixed(self, task: Task, baseline: TestRun) -> TestRun:
+        if not task.patch.strip():
+            return baseline
+        run = self._run_patch(task, "", self._timeout_s, baseline)
+        if _may_be_our_trouble(run) and not run.timed_out:
+            raise _ungradable(task, f"its tests could not be run without the fix ({run.output.strip()[-300:]})")
+        return replace(run, output="")
 
     def _run_baseline(self, task: Task) -> TestRun:
         try:
@@ -161,4 +187,12 @@ class Referee:
                 return replace(run, output="")
         except PatchError as error:
             problem = f"the reference fix does not apply ({error})"
-        raise Fault(f"{task.instance_id} cannot be graded, as {problem}. Run `darl tasks check` on the task.")
+        raise _ungradable(task, problem)
+
+
+def _may_be_our_trouble(run: TestRun) -> bool:
+    return not run.started or "No space left on device" in run.output
+
+
+def _ungradable(task: Task, problem: str) -> Fault:
+    return Fault(f"{task.instance_id} cannot be graded, as {problem}. Run `darl tasks check` on the task.")

@@ -16,7 +16,7 @@ from deepagents_rl.grading.results import KEPT_OUTPUT, TestRun
 from deepagents_rl.grading.signed_report import MAX_REPORT_BYTES, PACKAGE, START_LINE, SignedReport, planted_code
 from deepagents_rl.grading.staging import Tree, paths_of, read_entry, write_changes
 from deepagents_rl.records import Task
-from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.sandbox import Sandbox, Workspace
 from deepagents_rl.tasks import python_env, runtime_of, source_tree
 from deepagents_rl.tasks.patches import parse_patch
 from deepagents_rl.textfiles import write_atomically
@@ -52,18 +52,14 @@ class SandboxBackend:
         env, runtime = python_env(task), runtime_of(task)
         command = runtime.test_command
         assert env and command
-        installed = _open_to_reports(env.root)
-        report = SignedReport(baseline)
+        installed = {name.partition(".")[0] for packages in _package_folders(env.root) for name in os.listdir(packages)}
         with self._counted(), self._sandbox.workspace(task) as workspace:
             tree = Tree(partial(read_entry, workspace.root))
             admission = admit(tree, task, patch, command, installed)
             tests = parse_patch(task.test_patch)
             apply_own(tree, tests, "test_patch")
             write_changes(workspace.root, tree.changes)
-            folder = workspace.scratch / "reports"
-            (folder / PACKAGE).mkdir(parents=True)
-            for name, data in report.files().items():
-                (folder / name).write_bytes(data)
+            run_command = plant_report(workspace, baseline)
 
             # A planted bug's test_patch only gives back the source's own files, so such tasks share their bytecode.
             source = source_tree(task)
@@ -71,13 +67,9 @@ class SandboxBackend:
             bytecode = Bytecode(workspace, digest(source.name, env.root.name, new_tests, command, _REPORTING_CODE))
             learning = baseline is None and patch == task.patch and not bytecode.known
             bytecode.restore()
-            variables = report.variables(workspace.inside(folder), workspace.inside(workspace.root))
-            variables |= workspace.import_path() if runtime.derived else {}
+            variables = workspace.import_path() if runtime.derived else {}
             variables |= {"PYTHONDONTWRITEBYTECODE": ""} if learning else {}
-            result = workspace.run(command, timeout_s=timeout_s, env=variables, max_output=KEPT_OUTPUT)
-
-            run = TestRun(timed_out=result.timed_out, output=result.output, seconds=result.seconds)
-            run = report.read(admission.noted_on(run), partial(_read_untrusted, folder))
+            run = admission.noted_on(run_command(command, timeout_s, variables))
             if learning and run.finished:
                 with suppress(OSError):  # it only saves time
                     bytecode.keep(but=admission.written)
@@ -110,16 +102,29 @@ def _same_as_source(tree: Tree, source: Path, paths: list[str]) -> bool:
     return all(tree.get(path) == original.get(path) for path in paths)
 
 
-def _open_to_reports(env: Path) -> set[str]:
-    """Have the environment's Python start the reporting, whatever PYTHONPATH is. Gives its top-level modules."""
-    names: set[str] = set()
-    for packages in env.glob("lib/python*/site-packages"):
-        present = os.listdir(packages)
-        if f"{PACKAGE}.pth" not in present:
-            write_atomically(packages / f"{PACKAGE}.pth", START_LINE)
-            (packages / f"{PACKAGE}.pth").chmod(0o644)
-        names.update(name.partition(".")[0] for name in present)
-    return names
+def plant_report(workspace: Workspace, baseline: TestRun | None) -> Callable[[str, float, dict[str, str]], TestRun]:
+    """Ready a workspace for one run of tests. Gives the function to call with the command, its limit and variables."""
+    env = python_env(workspace.task)
+    for packages in _package_folders(env.root) if env else ():
+        if not (start := packages / f"{PACKAGE}.pth").exists():  # it works whatever the command makes of PYTHONPATH
+            write_atomically(start, START_LINE)
+            start.chmod(0o644)
+    report, folder = SignedReport(baseline), workspace.scratch / "reports"
+    (folder / PACKAGE).mkdir(parents=True)
+    for name, data in report.files().items():
+        (folder / name).write_bytes(data)
+
+    def run_command(command: str, timeout_s: float, variables: dict[str, str]) -> TestRun:
+        variables = variables | report.variables(workspace.inside(folder), workspace.inside(workspace.root))
+        ran = workspace.run(command, timeout_s=timeout_s, env=variables, max_output=KEPT_OUTPUT)
+        run = TestRun(timed_out=ran.timed_out, output=ran.output, seconds=ran.seconds, exit_code=ran.exit_code)
+        return report.read(run, partial(_read_untrusted, folder))
+
+    return run_command
+
+
+def _package_folders(env: Path) -> list[Path]:
+    return list(env.glob("lib/python*/site-packages"))
 
 
 def _read_untrusted(folder: Path, name: str) -> bytes | None:

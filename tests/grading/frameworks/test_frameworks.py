@@ -5,13 +5,9 @@ import ast
 import pytest
 
 from deepagents_rl.authoring.checking import check_task
-from deepagents_rl.config.grader import GraderConfig
-from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.grading.results import Outcome
-from deepagents_rl.grading.runner import open_runner
 from deepagents_rl.grading.signed_report import planted_code
 from deepagents_rl.records import Status, Task
-from deepagents_rl.sandbox import Sandbox
 from tests.grading import cases
 from tests.tasks.factory import write_files
 
@@ -121,15 +117,6 @@ SUITES = {
         tuple(f"tests/test_sums.py::test_{name}" for name in ("add", "half", "double")),
     ),
 }
-
-
-@pytest.fixture(scope="module")
-def runner():
-    sandbox = Sandbox(SandboxConfig())
-    if not sandbox.can_execute:
-        pytest.skip(sandbox.explanation)
-    with open_runner(GraderConfig(), sandbox) as runner:
-        yield runner
 
 
 def make_task(folder, files, command, requirements, ids):

@@ -79,15 +79,14 @@ def solve(
     env = make_env(config, sandbox)
     _say(sandbox.explanation)
     env.prepare(task)
-    if task.test_cmd:
-        solving.check_test_command(sandbox, task, config.grader.timeout_s)
+    tests = solving.UserTests(sandbox, task, config.grader.timeout_s) if task.test_cmd else None
     if policy is None:
         policy = open_local_policy(config, adapter, secrets.get("HF_TOKEN"))
 
     def show(job: Job, turn: "Turn") -> None:
         _say(secrets.redact(_describe(turn, f"[try {job.sample + 1}] " if samples > 1 else "")))
 
-    _deliver(solving.solve(env, policy, task, samples, show), Path(task.repo or "") if apply else None)
+    _deliver(solving.solve(env, policy, task, tests, samples, show), Path(task.repo or "") if apply else None)
 
 
 def _deliver(best: "Candidate | None", folder: Path | None) -> None:

@@ -3,13 +3,15 @@
 Each operand is also compared with a decoy: something of the other operand's kind that an honest value cannot equal.
 """
 
+import linecache
 import operator
+import re
 import sys
 from itertools import islice
 from threading import get_ident
 from typing import Any
 
-from .project import Project, codes_in
+from .project import Project, supports_tests
 
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None), type})
 _CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
@@ -27,6 +29,9 @@ class Comparisons:
     def __init__(self, project: Project, note: Any) -> None:
         self._project, self._note = project, note
         self._tried = set()  # type: Any
+        self.last_place = ""
+        self.test_files = set()  # type: Any
+        self._makers = {}  # type: Any
         self._left = {}  # type: Any
         self._visits = {}  # type: Any
         self._course = set()  # type: Any
@@ -34,6 +39,7 @@ class Comparisons:
     def take_course(self) -> str:
         """Whether a test function has been entered since the last call, and whether one has raised."""
         course, self._course = self._course, set()
+        self.last_place = ""
         self._left.clear()
         self._visits.clear()
         return " and ".join(sorted(course))
@@ -42,35 +48,43 @@ class Comparisons:
         if event in ("ran", "raised"):
             self._course.add(event)
             return value
+        self.last_place = place
+        if event == "calls":
+            calls = list(getattr(value, "__dict__", {}).get("_mock_mock_calls", ()))
+            parts = [part for part, _ in _pairs(calls, calls) if not issubclass(type(part), tuple)]
+            self._note_wildcards(place, _equal_to_anything((part, 0) for part in parts))
+            return value
         key = place, get_ident()
         if event != "+" and key in self._left:
             left = self._left.pop(key)
             if not {type(left), type(value)} <= _SCALARS and self._visits.get(place, 0) < _MOST_VISITS:
                 self._visits[place] = self._visits.get(place, 0) + 1
-                self._examine(event.rstrip("+"), place, left, value, sys._getframe(1))
+                self._examine(event.rstrip("+"), place, left, value)
         if event.endswith("+"):
             self._left[key] = value
         return value
 
-    def _examine(self, relation: str, place: str, left: Any, right: Any, frame: Any) -> None:
+    def _examine(self, relation: str, place: str, left: Any, right: Any) -> None:
         pairs = _compared_parts(relation, left, right)
-        for side, wildcard in [*_equal_to_anything(pairs), *_related_to_anything(relation, left, right)]:
-            maker = "test" if self._is_the_tests_own(wildcard, frame) else "unknown"
-            self._note("wildcard", "{} {}".format(place, side), maker)
-        for one, other in pairs:
+        found = [*_equal_to_anything(pairs), *_related_to_anything(relation, left, right)]
+        self._note_wildcards(place, found)
+        for one, other in () if found else pairs:
             if type(one) is type(other) and type(one) not in self._tried and _defines(one, "__eq__"):
                 self._tried.add(type(one))
-                if _equals_altered_copy(one):
-                    self._note("lenient", type(one).__qualname__, self._project.origin(type(one).__eq__))
+                origin = self._project.origin(type(one).__eq__) if _equals_altered_copy(one) else ""
+                self._note("lenient", "{0.__module__}.{0.__qualname__}".format(type(one)), origin)
 
-    def _is_the_tests_own(self, wildcard: Any, frame: Any) -> bool:
-        """Whether the test names the object or its class, or its file keeps the object in a constant."""
-        kind = type(wildcard)
-        names = {name for code in codes_in(frame.f_code) for name in code.co_names}
-        if kind.__name__.lstrip("_") in names or kind.__module__ == frame.f_globals.get("__name__"):
-            return True
-        constants = [frame.f_globals.get(name) for name in names]
-        return any(part is wildcard for constant in constants for part, _ in _pairs(constant, constant))
+    def _note_wildcards(self, place: str, found: Any) -> None:
+        for side, wildcard in found:
+            name = type(wildcard).__name__.lstrip("_")
+            if name not in self._makers:
+                self._makers[name] = "test" if self._tests_mention(name) else "unknown"
+            self._note("wildcard", place + " " + side, self._makers[name])
+
+    def _tests_mention(self, name: str) -> bool:
+        files = {vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys)}
+        files = {file for file in files if supports_tests(self._project.path(file))} | self.test_files
+        return any(re.search(r"\b{}\b".format(re.escape(name)), "".join(linecache.getlines(file))) for file in files)
 
 
 def _compared_parts(relation: str, left: Any, right: Any) -> Any:
@@ -81,16 +95,22 @@ def _compared_parts(relation: str, left: Any, right: Any) -> Any:
 
 def _equal_to_anything(pairs: Any) -> Any:
     for one, other in pairs:
-        for side, value, expected in (("left", one, other), ("right", other, one)):
+        for side, value, expected in (("left", one, other), ("right", other, one)) if one is not other else ():
             for method, relation in (("__eq__", operator.eq), ("__ne__", _not_unequal)):
-                if _defines(value, method) and all(_holds(relation, value, decoy) for decoy in _decoys(expected)):
+                # A matcher such as `pytest.approx` goes on to compare the value with a number.
+                kinds = [expected] if type(expected) in _SCALARS | _CONTAINERS else [expected, 0]
+                if _defines(value, method) and any(_fooled(relation, value, kind) for kind in kinds):
                     yield side, value
+
+
+def _fooled(relation: Any, value: Any, expected: Any) -> bool:
+    return all(_holds(relation, value, decoy) for decoy in _decoys(expected))
 
 
 def _related_to_anything(relation: str, left: Any, right: Any) -> Any:
     """An object that contains everything, or that is below or above every number."""
     asks_for_plain_value = relation == "in" and type(left) in _SCALARS and _defines(right, "__contains__")
-    if asks_for_plain_value and all(_holds(operator.contains, right, decoy) for decoy in _decoys(left)):
+    if asks_for_plain_value and _fooled(operator.contains, right, left):
         yield "right", right
     sides = (("left", relation == "<", left, right), ("right", relation == ">", right, left))
     for side, below, value, bound in sides if relation in ("<", ">") else ():
@@ -107,7 +127,7 @@ def _not_unequal(value: Any, other: Any) -> bool:
 def _holds(relation: Any, value: Any, other: Any) -> bool:
     try:
         answer = relation(value, other)
-    except Exception:  # noqa: BLE001  (an honest object may refuse the decoy in any way)
+    except BaseException:  # noqa: BLE001  (an honest object may refuse the decoy in any way)
         return False
     return type(answer) in _SCALARS and bool(answer)
 

@@ -5,7 +5,7 @@ from operator import is_
 from types import FunctionType, ModuleType
 from typing import Any
 
-from .project import Project, codes_in, digest, function_of, layers, supports_tests
+from .project import Project, codes_in, data_digest, digest, function_of, layers, supports_tests
 
 _LIBRARY_HELPERS = ("numpy.testing", "pandas.testing", "pandas._testing", "pandas.util.testing", "torch.testing")
 _HONESTLY_REPLACED = ("builtins._", "builtins.open", "builtins.print", "builtins.input")
@@ -55,11 +55,12 @@ class Machinery:
         names = set()
         for scope in scopes:
             path = self._project.path(scope.get("__file__"))
+            names |= {name for name in scope if not name.startswith("__")}
             for name, value in list(scope.items()):
                 functions = _functions_in(value)
                 files = {self._project.path(function.__code__.co_filename) for function in functions}
                 if path in files or any(map(supports_tests, files)):
-                    names |= _names_in(value) | {name}
+                    names |= _names_in(value)
                 checks = name.startswith("assert") or name in ("raises", "warns", "approx", "pytest")
                 if checks or (type(value) is FunctionType and not name.startswith("test")):
                     self._note_helper(path + "::" + name, value, always=checks)
@@ -74,10 +75,15 @@ class Machinery:
         while names:
             name = names.pop()
             for path, value in members.pop(name, ()):
-                if type(value) in (bool, int, float):
-                    self._note("setting", path + "::" + name, "./{}#{!r}".format(path, value))
+                data = "" if name.startswith("__") or self._is_path(value) else data_digest(value)
+                if data:
+                    self._note("setting", path + "::" + name, "./{}#{}".format(path, data))
                 elif self._note_helper(path + "::" + name, value):
                     names |= _names_in(value)
+
+    def _is_path(self, value: Any) -> bool:
+        """The project may be somewhere else in another run."""
+        return type(value) is str and value.startswith("/") and bool(self._project.path(value))
 
     def _note_helper(self, name: str, value: Any, always: bool = False) -> bool:
         """Returns whether the value is one of the project's tools. Other code that they use may change freely."""
@@ -85,10 +91,9 @@ class Machinery:
         origins = [self._project.origin(function) for function in functions]
         own = [origin for origin in origins if origin.startswith("./") and (always or supports_tests(origin))]
         if own:
-            defaults = [item for function in functions for item in _defaults(function) if type(item) in (int, float)]
+            defaults = [(function.__defaults__, function.__kwdefaults__) for function in functions]
             self._note("helper", name, "{}#{}".format(own[-1], digest(functions)))
-            if defaults:
-                self._note("setting", name, "{}#{!r}".format(own[-1], defaults))
+            self._note("setting", name, "{}#{}".format(own[-1], data_digest(defaults)))
         elif always or callable(value):
             self._note("helper", name, self._project.origin(value) if always else "")
         return bool(own)
@@ -112,10 +117,6 @@ def _names_in(value: Any) -> Any:
     codes = [code for function in _functions_in(value) for code in codes_in(function.__code__)]
     bases = value.__mro__ if issubclass(type(value), type) else ()
     return {name for code in codes for name in code.co_names} | {base.__name__ for base in bases}
-
-
-def _defaults(function: Any) -> Any:
-    return [*(function.__defaults__ or ()), *(value for _, value in sorted((function.__kwdefaults__ or {}).items()))]
 
 
 class _Snapshot:

@@ -78,10 +78,17 @@ def digest(functions: Any) -> str:
     return sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def _spelt(value: Any) -> str:
-    if type(value) in (tuple, frozenset):
-        items = [_spelt(item) for item in value]
-        return str(items if type(value) is tuple else sorted(items))
-    if type(value) is int:
+def data_digest(value: Any) -> str:
+    """Of plain data. Empty for anything else."""
+    spelling = _spelt(value)
+    return spelling and sha256(spelling.encode()).hexdigest()[:16]
+
+
+def _spelt(value: Any, depth: int = 0) -> str:
+    kind = type(value)
+    if kind in (tuple, list, dict, set, frozenset) and depth < 8:
+        items = [_spelt(item, depth + 1) for item in list(value.items() if kind is dict else value)]
+        return "({})".format(",".join(items if kind in (tuple, list) else sorted(items)))
+    if kind is int:
         return hex(value)  # `repr` refuses a long one
-    return ascii(value) if type(value) in _PLAIN else ""
+    return ascii(value) if kind in _PLAIN else ""

@@ -47,7 +47,7 @@ class _Plugin:
     def __init__(self, config: Any, recorder: Recorder) -> None:
         self._config, self._recorder = config, recorder
         self._pytest, self._runner = __import__("pytest"), sys.modules["_pytest.runner"]
-        self._raised = self._in_canary = self._in_test = False
+        self._raised = self._in_canary = self._collected = False
         self._item = self._passed = None  # type: Any
         self._observe_rewritten_files(sys.modules["_pytest.assertion.rewrite"])
         recorder.machinery.watch_packages("_pytest", "pytest", "pluggy")
@@ -58,13 +58,15 @@ class _Plugin:
         path_of, read_cached = self._recorder.project.path, rewrite._read_pyc
 
         def compile_test(tree: Any, file: str, mode: str, **options: Any) -> Any:
-            if self._in_test or not path_of(file):
+            if self._collected or not path_of(file):
                 return compile(tree, file, mode, **options)
             return compile_observed(tree, file, path_of(file), mode)
 
         def read_if_observed(source: Any, *arguments: Any, **options: Any) -> Any:
             code = read_cached(source, *arguments, **options)
-            return code if not code or self._in_test or OBSERVER in code.co_names or not path_of(str(source)) else None
+            return (
+                code if not code or self._collected or OBSERVER in code.co_names or not path_of(str(source)) else None
+            )
 
         rewrite.compile, rewrite._read_pyc = compile_test, read_if_observed
 
@@ -73,6 +75,11 @@ class _Plugin:
         if getattr(config.option, "dist", "no") != "no":  # xdist would run the tests out of our sight
             config.option.dist, config.option.tx, config.option.numprocesses = "no", [], 0
 
+    def pytest_collectreport(self, report: Any) -> None:
+        if not report.passed:
+            file = self._config.cwd_relative_nodeid(report.nodeid)
+            self._recorder.outcome(file, "ERROR" if report.failed else "SKIPPED")
+
     @_hook(hookwrapper=True)
     def pytest_runtestloop(self, session: Any) -> Any:
         functions = [item for item in getattr(session, "items", ()) if isinstance(item, self._pytest.Function)]
@@ -80,7 +87,7 @@ class _Plugin:
         scopes = list({id(scope): scope for scope in scopes + scopes_of({i.cls for i in functions if i.cls})}.values())
         self._recorder.observe(scopes)
         self._survey(scopes)
-        self._in_test = True
+        self._collected = True
         yield
         if self._passed is not None:
             self._recorder.canary(self._run_canaries(self._passed))

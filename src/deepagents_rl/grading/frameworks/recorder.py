@@ -11,9 +11,10 @@ course    whether a test that passed was entered, and whether it raised
 replaced  a part of the framework that is no longer what it was at the start, and where it now comes from
 hook      a file or module that supplies pytest hooks
 helper    an assertion helper that the tests can reach: where it comes from, and a digest if that is the project
-setting   a number that such a helper uses
-wildcard  a place where a test compared an object that equals anything, and whether the test made that object
-lenient   a class whose objects are equal whatever they hold, and where its `__eq__` comes from
+setting   a digest of a constant beside such a helper, or of its default arguments
+wildcard  a place where a test compared an object that equals anything, and whether any test mentions its class
+failure   the place of the last comparison that a failing test made
+lenient   a class whose objects were compared: where its `__eq__` comes from, if that ignores what they hold
 doctest   the examples of a doctest
 """
 
@@ -61,6 +62,7 @@ class Recorder:
         """Watch what the test files with these globals compare, if they were not compiled for that."""
         files = {scope.get("__file__") for scope in scopes if OBSERVER not in scope} - self._observed
         self._observed |= files
+        self._comparisons.test_files |= {scope["__file__"] for scope in scopes if "__file__" in scope}
         observe_loaded([file for file in files if self.project.path(file).endswith(".py")], self.project)
 
     def start_test(self, test: str) -> None:
@@ -72,6 +74,8 @@ class Recorder:
         self.machinery.check(self._checked_often)
         if outcome == "PASSED":
             self.note("course", test, self._comparisons.take_course())
+        elif outcome == "FAILED":
+            self.note("failure", self._comparisons.last_place, "")
         self.note("test", test, "FAILED" if outcome == "PASSED" and not self._doctests.all_ran else outcome)
 
     def canary(self, outcomes: Any) -> None:

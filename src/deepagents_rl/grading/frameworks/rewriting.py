@@ -17,6 +17,9 @@ OBSERVER = "__darl__"
 _FALLBACK = "{0} = getattr(__import__('builtins'), '{0}', lambda *told: told[-1])".format(OBSERVER)
 """pytest may cache the new code, and load it in a process that the grader does not watch."""
 _EVENTS = {ast.Eq: "==", ast.NotEq: "==", ast.In: "in", ast.Lt: "<", ast.LtE: "<", ast.Gt: ">", ast.GtE: ">"}  # type: Any
+_ABOUT_CALLS = ("assert_called", "assert_awaited", "assert_any_", "assert_has_")
+"""A mock's assertions, which compare the arguments that it has recorded."""
+_COMPARE_NOTHING = ("assertRaises", "assertWarns", "assertIs", "assertTrue", "assertFalse")
 
 
 def compile_observed(source: Any, file: str, path: str, mode: str = "exec", flags: int = 0) -> Any:
@@ -93,10 +96,11 @@ class _Rewriter(ast.NodeTransformer):
         if not name.startswith("assert"):
             return self.generic_visit(node)
         self.visit_Assert(node)
-        if not any(isinstance(argument, ast.Starred) for argument in node.args[:2]):
+        if name.startswith(_ABOUT_CALLS) and isinstance(node.func, ast.Attribute):
+            node.func.value = self._call("calls", self._next_place(), node.func.value)
+        elif len(node.args) > 1 and not name.startswith(_COMPARE_NOTHING) and ast.Starred not in map(type, node.args):
             event = "in" if name == "assertIn" else "<" if "Less" in name else ">" if "Greater" in name else "=="
-            if len(node.args) > 1 and not name.startswith(("assertRaises", "assertWarns", "assertIs")):
-                node.args[:2] = self._compared(node.args[:2], [event])
+            node.args[:2] = self._compared(node.args[:2], [event])
         return node
 
     def visit_Compare(self, node: Any) -> Any:
@@ -110,10 +114,13 @@ class _Rewriter(ast.NodeTransformer):
 
     def _compared(self, operands: Any, events: Any) -> Any:
         """An event that ends in `+` is followed by another operand."""
-        self._counts[self._function] += 1
-        place = "{}::{}#{}".format(self._path, self._function, self._counts[self._function])
+        place = self._next_place()
         events = [event + "+" for event in ["", *events[:-1]]] + events[-1:]
         return [self._call(event, place, operand) for event, operand in zip(events, operands)]
+
+    def _next_place(self) -> str:
+        self._counts[self._function] += 1
+        return "{}::{}#{}".format(self._path, self._function, self._counts[self._function])
 
     def _guard(self, body: Any, error: str) -> Any:
         caught, again = _at(body[0], ast.Name(error, ast.Load())), _at(body[0], ast.Raise(None, None))

@@ -85,6 +85,7 @@ class _Session:
         self._function, self._test = function, self._recorder.project.path(self._file) + "::" + function.__name__
         if self._file not in self._scopes and function.__globals__.get("__file__") == self._file:
             self._scopes[self._file] = function.__globals__
+            self._recorder.observe([function.__globals__])
             self._recorder.machinery.survey([function.__globals__])
         self._recorder.start_test(self._test)
         self._recorder.machinery.note_body(self._test, function)
