@@ -85,6 +85,13 @@ class _Rewriter(ast.NodeTransformer):
             node.body = [self._guard(node.body, "AssertionError")]
         return node
 
+    def visit_If(self, node: Any) -> Any:
+        targets = getattr(node.body[0], "targets", [None])
+        if getattr(targets[0], "id", "").startswith("@py_format"):  # pytest's own code, which explains a failure
+            node.test = self.visit(node.test)
+            return node
+        return self.generic_visit(node)
+
     def visit_Assert(self, node: Any) -> Any:
         active, self._active = self._active, True
         self.generic_visit(node)
