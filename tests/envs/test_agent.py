@@ -148,6 +148,7 @@ def test_cheating_forfeits_partial_credit_and_writing_a_test_does_not(task):
 def test_a_patch_past_the_size_limit_is_scored_and_is_no_fault(task):
     [episode] = play_turns(environment(), task, [READ, FIX, call("execute", command="seq 500000 >> calc.py")])
     assert (episode.reward, episode.verdict.status) == (0, "bad_patch")
+    assert "it is too large" in episode.verdict.detail
 
 
 def test_by_products_do_not_sink_a_fix(task):
