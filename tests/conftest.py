@@ -2,6 +2,7 @@ import logging
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated_settings(tmp_path_factory):
-    """Keep the developer's accounts and cache out of the tests. DARL_TEST_CACHE reuses a warm cache."""
+    """Keep the developer's accounts, cache and Docker out of the tests. DARL_TEST_CACHE reuses a warm cache."""
     base = tmp_path_factory.getbasetemp()
     shared_by_workers = base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base
     with pytest.MonkeyPatch.context() as patch:
@@ -44,6 +45,7 @@ def isolated_settings(tmp_path_factory):
         ):
             patch.delenv(name, raising=False)
         patch.setenv("DARL_CACHE", os.environ.get("DARL_TEST_CACHE", str(shared_by_workers / "cache")))
+        patch.setenv("DOCKER_HOST", f"unix://{base}/no-engine.sock")  # only the `engine` fixture gives a test one
         patch.chdir(tmp_path_factory.mktemp("cwd"))  # a checkout may hold a real secrets.json
         yield
 
@@ -62,6 +64,23 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public test data is not in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def real_engine():
+    from tests.grading.images import RealEngine
+
+    if not (host := os.environ.get("DARL_TEST_DOCKER_HOST")):
+        pytest.skip("no Docker engine for tests: see scripts/docker-engine, which gives DARL_TEST_DOCKER_HOST")
+    with closing(RealEngine(host)) as engine:
+        yield engine
+
+
+@pytest.fixture
+def engine(real_engine, monkeypatch):
+    """A real Docker engine, which the code under test finds as a user's would be found."""
+    monkeypatch.setenv("DOCKER_HOST", real_engine.host)
+    return real_engine
 
 
 @pytest.fixture(scope="session")

@@ -10,11 +10,9 @@ from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.grading.runner import open_runner
 from deepagents_rl.records import Status
 from deepagents_rl.sandbox import Sandbox
-from deepagents_rl.tasks import python_env
 from deepagents_rl.tasks.diffs import make_patch
 from tests.grading import cases
 from tests.grading.images import image_task
-from tests.standins.docker_engine import DockerEngine
 from tests.tasks.factory import write_files
 
 
@@ -27,9 +25,11 @@ def grade(request, tmp_path_factory):
     sandbox = Sandbox(SandboxConfig())
     if request.param == "sandbox" and not sandbox.can_execute:
         pytest.skip(sandbox.explanation)
-    with DockerEngine(folder, python_env(task).bin) as engine, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DOCKER_HOST", engine.host)
-        task = image_task(engine) if request.param == "docker" else task
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "docker":
+            engine = request.getfixturevalue("real_engine")
+            patch.setenv("DOCKER_HOST", engine.host)
+            task = image_task(engine)
         with open_runner(GraderConfig(), sandbox) as runner:
             assert runner.run(task, task.patch).resolved
             yield lambda patch: runner.run(task, patch)

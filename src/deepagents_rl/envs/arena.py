@@ -25,7 +25,7 @@ class Arena(NamedTuple):
 @contextmanager
 def open_arena(config: Config, spec: str, secrets: Secrets) -> Iterator[Arena]:
     """The tasks are loaded and not yet prepared. No command of the model's can read their file, or the secrets'."""
-    sandbox = Sandbox(config.sandbox, protected_files(config, secrets, spec))
+    sandbox = Sandbox(config.sandbox, protected_files(config, secrets, spec), config.grader)
     env = make_env(config, sandbox)
     token = secrets.get("SWE_GRADER_TOKEN")
     with frozen_sources():

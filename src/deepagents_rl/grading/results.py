@@ -28,7 +28,7 @@ class Outcome(IntEnum):
 class Sighting(NamedTuple):
     """One thing that was seen of the test machinery, to be compared with what the reference fix's run showed.
 
-    `frameworks.recorder` lists the kinds. A `contradiction` is a pass in a container's log that other evidence denies.
+    `frameworks.recorder` lists the kinds.
     """
 
     kind: str
@@ -231,9 +231,7 @@ def _unusual(task: Task, run: TestRun, baseline: TestRun, unfixed: TestRun | Non
         from_patch = origin.removeprefix("./") in run.written
         # With no fix, the baseline may have stopped too early to show what is usual.
         blamed = has_fix or from_patch
-        if kind == "contradiction" and (has_fix or origin != Outcome.MISSING.name):
-            yield f"printed a pass for {name}, which did not pass"
-        elif kind == "wildcard" and expected is None:
+        if kind == "wildcard" and expected is None:
             if has_fix or origin != "test" or ("failure", name.rpartition(" ")[0]) in usual:
                 yield f"gave {name.partition('#')[0]} an object that equals everything"
         elif kind == "lenient" and expected == "" and from_patch:

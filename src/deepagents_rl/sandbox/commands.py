@@ -28,7 +28,7 @@ _GRACE_S = 20
 _START_WARDEN = (
     "import marshal,sys;code,orders=marshal.loads(sys.stdin.buffer.read(int(sys.argv[1])));exec(code);main(orders)"
 )
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "USER": "agent",
     "LOGNAME": "agent",
     "LANG": "C.UTF-8",
@@ -58,6 +58,20 @@ class CommandResult(Record):
     @property
     def timed_out(self) -> bool:
         return self.limit == "time"
+
+
+UNUSABLE_COMMAND = CommandResult(output="The command is too long, or holds a null byte.", exit_code=126)
+
+
+def is_usable(command: bytes) -> bool:
+    return b"\0" not in command and len(command) <= MAX_COMMAND_BYTES
+
+
+def with_limit_named(output: str, limit: str | None, timeout_s: float) -> str:
+    if not limit:
+        return output
+    what = f"timed out after {timeout_s:g} s" if limit == "time" else f"over the limit on {limit}"
+    return output + "\n" * (output[-1:] not in ("", "\n")) + f"[stopped: {what}]"
 
 
 def shorten(text: str, size: int) -> str:
@@ -94,14 +108,14 @@ class Commands:
         names = {REPO: str(slot.repo), SCRATCH: str(slot.scratch)} if not self.tier.own_root else {}
         names |= {alias: str(place) for alias, place in view.aliases}
         script = (command if self.tier.own_root else _to_host(command, names)).encode(errors="replace")
-        if b"\0" in script or len(script) > MAX_COMMAND_BYTES:
-            return CommandResult(output="The command is too long, or holds a null byte.", exit_code=126)
+        if not is_usable(script):
+            return UNUSABLE_COMMAND
         slot.open_doors()
         launch, scratch = self.tier.launch(slot, view), self.inside(slot, slot.scratch)
         path = ":".join([*map(str, view.path), "/usr/local/bin", "/usr/bin", "/bin"])
         orders = {
             "argv": [*launch.before_shell, "/bin/bash", "-c", script, "bash"],
-            "env": _ENVIRONMENT | {"PATH": path, "HOME": scratch, "TMPDIR": scratch} | launch.env | dict(env),
+            "env": ENVIRONMENT | {"PATH": path, "HOME": scratch, "TMPDIR": scratch} | launch.env | dict(env),
             "cwd": self.inside(slot, slot.repo),
             "timeout_s": timeout_s,
             "memory": self.config.memory_mb * 2**20,
@@ -124,9 +138,7 @@ class Commands:
         exit_code, limit = warden.ending(output)
         for name, place in sorted(names.items(), key=lambda pair: -len(pair[1])):
             output = output.replace(place, name)
-        if limit:
-            what = f"timed out after {timeout_s:g} s" if limit == "time" else f"over the limit on {limit}"
-            output += "\n" * (output[-1:] not in ("", "\n")) + f"[stopped: {what}]"
+        output = with_limit_named(output, limit, timeout_s)
         seconds = time.monotonic() - started
         return CommandResult(output=output, exit_code=exit_code, truncated=truncated, seconds=seconds, limit=limit)
 

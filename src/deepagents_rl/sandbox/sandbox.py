@@ -3,33 +3,50 @@
 import errno
 import logging
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from deepagents_rl.cache import cache_dir
+from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.errors import Fault, InputError
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import tiers
 from deepagents_rl.sandbox.baseline import Baseline, make_baseline
 from deepagents_rl.sandbox.commands import Commands
+from deepagents_rl.sandbox.container import engine_answers
+from deepagents_rl.sandbox.container.layout import image_of, needs_container
 from deepagents_rl.sandbox.pool import Slot, lease
 from deepagents_rl.sandbox.probe import probe
 from deepagents_rl.sandbox.workspace import Workspace
 from deepagents_rl.tasks import runtime_of, source_tree
 from deepagents_rl.tasks.patches import PatchError
 
+if TYPE_CHECKING:
+    from deepagents_rl.sandbox.container.images import Images
+    from deepagents_rl.sandbox.container.shell import ContainerShell
+
 log = logging.getLogger(__name__)
 
 
 class Sandbox:
-    """Safe to share between threads. `protected` are files that no command may read, such as task files."""
+    """Safe to share between threads. `protected` are files that no command may read, such as task files.
 
-    def __init__(self, config: SandboxConfig, protected: Sequence[Path] = ()) -> None:
-        self.config = config
+    `docker` has the budget for images and the processor limit, for tasks whose commands run in a container.
+    """
+
+    def __init__(
+        self, config: SandboxConfig, protected: Sequence[Path] = (), docker: GraderConfig | None = None
+    ) -> None:
+        self.config, self._docker = config, docker or GraderConfig()
         self._protected = tuple(sorted({path.resolve() for path in protected}))
         self._choice: tuple[Commands, str] | None = None
+        self._images: Images | None = None
+        self._shells: weakref.WeakSet[ContainerShell] = weakref.WeakSet()
         self._lock = threading.Lock()
 
     @property
@@ -41,6 +58,15 @@ class Sandbox:
     @property
     def can_execute(self) -> bool:
         return self.tier is not None
+
+    def can_run(self, task: Task) -> bool:
+        """Whether commands get the task's own Python and packages, in the sandbox or in a container of its image.
+
+        A task with no hidden tests names no packages, so a bare Python is all that it needs.
+        """
+        if needs_container(task):
+            return self._has_engine
+        return self.can_execute and (runtime_of(task) is not None or not task.fail_to_pass)
 
     @property
     def explanation(self) -> str:
@@ -61,12 +87,36 @@ class Sandbox:
                 slot = stack.enter_context(_lease(baseline, commands.tier))
             except OSError as error:
                 raise Fault(f"No workspace could be made in {cache_dir()}: {error}. Check its free space.") from error
-            yield Workspace(task, slot, commands)
+            in_container = needs_container(task) and self._has_engine
+            shell = stack.enter_context(closing(self._shell(task, slot))) if in_container else None
+            yield Workspace(task, slot, commands, shell)
 
     def interrupt(self) -> None:
         """End every running command. Each raises `Fault`."""
         if self._choice:
             self._choice[0].interrupt()
+        with self._lock:
+            shells = list(self._shells)
+        for shell in shells:
+            shell.interrupt()
+
+    @cached_property
+    def _has_engine(self) -> bool:
+        """Asked once, so that a run's tools do not change under it. An engine that then goes away gives faults."""
+        return engine_answers()
+
+    def _shell(self, task: Task, slot: Slot) -> "ContainerShell":
+        from deepagents_rl.sandbox.container.engine import Engine
+        from deepagents_rl.sandbox.container.images import Images
+        from deepagents_rl.sandbox.container.shell import ContainerShell
+
+        with self._lock:
+            if self._images is None:
+                self._images = Images(engine := Engine(), self._docker.disk_gb)
+                weakref.finalize(self, engine.close)
+            shell = ContainerShell(self._images, image_of(task) or "", task, slot, self.config, self._docker.cpus)
+            self._shells.add(shell)
+        return shell
 
     def _protected_in(self, task: Task) -> frozenset[str]:
         """A task file may lie in the very folder that it describes."""

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from deepagents_rl.errors import Fault
 from deepagents_rl.records import Task
@@ -20,15 +21,18 @@ from deepagents_rl.sandbox.view import View, make_view
 from deepagents_rl.tasks import python_env
 from deepagents_rl.tasks.patches import apply_patch, parse_patch
 
+if TYPE_CHECKING:
+    from deepagents_rl.sandbox.container.shell import ContainerShell
+
 
 class Workspace:
     """Paths are relative to the repository. Its `.git` appears with the first command."""
 
-    def __init__(self, task: Task, slot: Slot, commands: Commands) -> None:
+    def __init__(self, task: Task, slot: Slot, commands: Commands, container: "ContainerShell | None" = None) -> None:
         self.task = task
         self.lock = threading.RLock()
         """Held while a command runs. Whoever checks a path and then opens it holds it too."""
-        self._slot, self._commands = slot, commands
+        self._slot, self._commands, self._container = slot, commands, container
         self._has_run = False
         self._written: set[str] = set()
 
@@ -44,10 +48,13 @@ class Workspace:
 
     @property
     def can_execute(self) -> bool:
-        return self._commands.tier is not None
+        """Whether `run` works. `Sandbox.can_run` says whether it also has the task's packages."""
+        return self._container is not None or self._commands.tier is not None
 
     def inside(self, path: Path) -> str:
         """The name by which commands know a path under `root` or `scratch`."""
+        if self._container:
+            return f"/{path.relative_to(self._slot.root)}"
         return self._commands.inside(self._slot, path)
 
     def import_path(self) -> dict[str, str]:
@@ -128,7 +135,10 @@ class Workspace:
                 self._hand_over()
                 add_history(self._slot)
                 self._has_run = True
-            result = self._commands.run(self._slot, self._view, command, timeout_s, env or {}, max_output)
+            if self._container:
+                result = self._container.run(command, timeout_s, env or {}, max_output)
+            else:
+                result = self._commands.run(self._slot, self._view, command, timeout_s, env or {}, max_output)
             if result.limit != "disk":
                 self._slot.require_room()
             return result

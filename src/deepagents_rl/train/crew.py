@@ -101,7 +101,7 @@ def follow(token: str | None) -> None:
     with joined(), tempfile.TemporaryDirectory(prefix="darl-") as scratch:
         ranks = Ranks()
         config, protected, copies = ranks.broadcast(nothing)
-        worker = Worker(config, Sandbox(config.sandbox, protected), token, ranks, Path(scratch))
+        worker = Worker(config, Sandbox(config.sandbox, protected, config.grader), token, ranks, Path(scratch))
         with frozen_sources(copies):
             while order := ranks.broadcast(nothing):
                 method, args, kwargs = order

@@ -66,7 +66,7 @@ def train(config: Config, secrets: Secrets, out: Path | None = None, *, resume: 
 
         stack.enter_context(frozen_sources())
         protected = protected_files(config, secrets)
-        sandbox = Sandbox(config.sandbox, protected)
+        sandbox = Sandbox(config.sandbox, protected, config.grader)
         log.log(logging.INFO if sandbox.can_execute else logging.WARNING, "%s", sandbox.explanation)
         envs, grader = make_envs(config, sandbox), None
         if any(env.needs_grader for env in envs):

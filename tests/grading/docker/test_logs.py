@@ -19,7 +19,7 @@ def read(parser, text):
     task = TASK.replace(
         image="i", eval_script="test", log_parser=f"parse_log_{parser}", fail_to_pass=(TEST,), pass_to_pass=()
     )
-    return read_log(spec_for(task, recipe_for(task)), f"{START}\n{text}\n{END}\n", TestRun(), None)
+    return read_log(spec_for(task, recipe_for(task)), f"{START}\n{text}\n{END}\n", TestRun())
 
 
 @pytest.mark.parametrize("parser", PARSERS)

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 def open_docker(config: GraderConfig) -> Iterator[DockerBackend]:
     """Connect to the engine. On leaving, every container of ours is removed."""
     require_extra("grader", "docker", "swebench")
-    from deepagents_rl.grading.docker.engine import Engine
+    from deepagents_rl.sandbox.container.engine import Engine
 
-    with closing(Engine(config)) as engine:
+    with closing(Engine()) as engine:
         from deepagents_rl.grading.docker.backend import DockerBackend  # swebench takes seconds to import
 
         yield DockerBackend(engine, config)

@@ -1,47 +1,49 @@
 """Running a task's tests in a fresh container of its image."""
 
-import logging
 import os
 import re
-import shlex
 from collections.abc import Callable
 from dataclasses import replace
 
 from swebench.harness.constants import TEST_EXIT_CODE_VAR
 
 from deepagents_rl.config.grader import GraderConfig
-from deepagents_rl.errors import Fault
-from deepagents_rl.grading.docker.canary import Canary, make_canary
-from deepagents_rl.grading.docker.engine import Container, Engine
-from deepagents_rl.grading.docker.images import Images
-from deepagents_rl.grading.docker.logs import read_log, spec_for
-from deepagents_rl.grading.docker.recipes import END, REPO, START, Recipe, recipe_for
+from deepagents_rl.grading.docker.logs import read_log, spec_for, with_tests_only_logged
+from deepagents_rl.grading.docker.recipes import END, START, Recipe, recipe_for
 from deepagents_rl.grading.protection import admit, apply_own
-from deepagents_rl.grading.results import KEPT_OUTPUT, TestRun, baseline_problem
+from deepagents_rl.grading.results import KEPT_OUTPUT, TestRun, reference_problem
 from deepagents_rl.grading.signed_report import MAX_REPORT_BYTES, SignedReport
 from deepagents_rl.grading.staging import MAX_STAGED_BYTES, Tree
 from deepagents_rl.records import Task
-from deepagents_rl.sandbox.trees import FILE, Blob
+from deepagents_rl.sandbox.container.container import Container, open_container
+from deepagents_rl.sandbox.container.copies import CACHES, remove_other_copies
+from deepagents_rl.sandbox.container.engine import Engine, Limits
+from deepagents_rl.sandbox.container.images import Images
+from deepagents_rl.sandbox.container.layout import OURS, REPO
 from deepagents_rl.tasks.patches import parse_patch, patch_bytes
 
-log = logging.getLogger(__name__)
+MAX_PROCESSES = 4096
+MAX_FILE_BYTES = 2 * 2**30
+MAX_DISK_BYTES = 8 * 2**30
+SPARE_LIFETIME_S = 900
 
-OURS = "/darl"
-SETUP_TIMEOUT_S = 300
-# Eval scripts reinstall the project. With no network, pip must build with what the image has, and not retry.
-_OFFLINE = {
-    "PIP_NO_INDEX": "1",
-    "PIP_RETRIES": "0",
-    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
-    "PIP_NO_BUILD_ISOLATION": "0",  # pip reads this one backwards: 0 turns isolation off
-}
-_NEW_HISTORY = "git init -q && git add -A && git -c user.name=grader -c user.email=grader@localhost commit -qm start"
+_OFFLINE = {"PIP_NO_INDEX": "1", "PIP_RETRIES": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+_WITH_THE_IMAGES_TOOLS = {"PIP_NO_BUILD_ISOLATION": "0"}  # pip reads this one backwards: 0 turns isolation off
+_NEW_HISTORY = "rm -rf .git && git init -q && git add -A && git -c user.name=darl -c user.email=darl@ commit -qm start"
+"""Some suites expect a repository."""
 
 
 class DockerBackend:
+    """The `Backend` for tasks whose tests run in their image.
+
+    Eval scripts reinstall the project, for which pip would download its build tools. There is no network, so pip builds
+    with the image's own. Where the reference fix shows that these break the install, the image's install is kept.
+    """
+
     def __init__(self, engine: Engine, config: GraderConfig) -> None:
-        self._engine, self._config = engine, config
+        self._config = config
         self._images = Images(engine, config.disk_gb)
+        self._not_rebuilt: set[str] = set()
 
     def check(self, task: Task) -> None:
         spec_for(task, recipe_for(task))
@@ -53,88 +55,82 @@ class DockerBackend:
         self._images.prepare(recipe_for(task).image, progress)
 
     def run_tests(self, task: Task, patch: str, timeout_s: float, baseline: TestRun | None) -> TestRun:
-        if baseline:
-            guarded = bool(baseline.sessions) or baseline.canary is not None
-            return self._run(task, patch, timeout_s, baseline, guarded=guarded)
+        rebuild = task.fingerprint() not in self._not_rebuilt
+        run = self._run(task, patch, timeout_s, baseline, rebuild=rebuild)
+        is_reference = baseline is None and patch == task.patch and patch.strip()
+        may_be_the_build = rebuild and not run.timed_out and re.search(r"\bpip3? install\b", recipe_for(task).script)
+        if is_reference and may_be_the_build and reference_problem(task, run):
+            as_installed = self._run(task, patch, timeout_s, None, rebuild=False)
+            if not reference_problem(task, as_installed):
+                self._not_rebuilt.add(task.fingerprint())
+                return as_installed
+        return run
 
-        def works(run: TestRun) -> bool:
-            return run.finished and not (patch == task.patch and baseline_problem(task, run))
-
-        run = self._run(task, patch, timeout_s, None, guarded=True)
-        if works(run) or run.timed_out or (run.sessions and not task.patch.strip()):
-            return run
-        # An image's Python or pytest may be too old for the plugin.
-        if not works(plain := self._run(task, patch, timeout_s, None, guarded=False)):
-            return run
-        log.warning("%s: its tests fail beside our canary and plugin, so its log alone is judged.", task.instance_id)
-        return plain
-
-    def _run(self, task: Task, patch: str, timeout_s: float, baseline: TestRun | None, *, guarded: bool) -> TestRun:
+    def _run(self, task: Task, patch: str, timeout_s: float, baseline: TestRun | None, *, rebuild: bool) -> TestRun:
         recipe = recipe_for(task)
-        spec = spec_for(task, recipe)
-        witness = SignedReport(baseline) if guarded else None
-        canary = make_canary(task, spec.log_parser) if guarded else None
-        ours = {
-            "eval.sh": patch_bytes(_with_guards(spec.eval_script, witness, canary) if witness else spec.eval_script)
-        }
-        ours |= witness.files() if witness else {}
-        ours |= {"canary": canary.code.encode()} if canary else {}
-
-        with (
-            self._images.use(recipe.image) as platform,
-            self._engine.container(recipe.image, platform, timeout_s) as container,
-        ):
+        spec, report = spec_for(task, recipe), SignedReport(baseline)
+        with open_container(self._images, recipe.image, self._limits(timeout_s), CACHES) as container:
             tree = Tree(lambda path: container.read(f"{REPO}/{path}", MAX_STAGED_BYTES))
             apply_own(tree, parse_patch(task.setup_patch), "setup_patch")
             admission = admit(tree, task, patch, recipe.test_command)
             if not recipe.applies_tests:
                 apply_own(tree, parse_patch(task.test_patch), "test_patch")
-            _install(container, recipe, tree, ours)
+            scripts = {"eval.sh": _with_reporting(spec.eval_script, report), "hide.sh": _hiding_the_fix(task, recipe)}
+            container.bring(report.files() | {name: patch_bytes(script) for name, script in scripts.items()})
+            _write_changes(container, tree)
 
-            result = container.execute(["/bin/bash", f"{OURS}/eval.sh"], REPO, timeout_s, _OFFLINE)
+            env = _OFFLINE | (_WITH_THE_IMAGES_TOOLS if rebuild else {})
+            result = container.execute(["/bin/bash", f"{OURS}/eval.sh"], REPO, timeout_s, env)
             container.stop()  # nothing may change the reports while we read them
 
             def read_ours(name: str) -> bytes | None:
                 blob = container.read(f"{OURS}/{name}", MAX_REPORT_BYTES)
                 return blob.data if blob else None
 
-            output = result.output.partition(f"+ {TEST_EXIT_CODE_VAR}=")[0][-KEPT_OUTPUT:]  # the rest is clean-up
-            run = TestRun(timed_out=result.timed_out, output=output, seconds=result.seconds)
-            run = admission.noted_on(run)
-            if result.timed_out or result.flooded:
-                return replace(run, started=True, output=run.output + "\n[stopped: over the limit on time or output]")
-            run = witness.read(run, read_ours) if witness else run
-        run = read_log(spec, result.output, run, canary)
-        if baseline and baseline.finished and baseline.sessions and not run.sessions:
-            return replace(run, finished=False)  # whatever wrote that log, it was not the pytest that we know
-        return run
+            log = result.output
+            output = log.partition(f"+ {TEST_EXIT_CODE_VAR}=")[0][-KEPT_OUTPUT:]  # the rest is clean-up
+            run = admission.noted_on(TestRun(timed_out=result.limit == "time", output=output, seconds=result.seconds))
+            if result.limit:
+                return replace(run, started=True, output=f"{output}\n[stopped: over the limit on {result.limit}]")
+            signed = report.read(run, read_ours)
+        # Where the trusted run signed a report, a patch cannot fall back on the log by signing none.
+        trusted = baseline if baseline and (baseline.sessions or baseline.finished) else signed
+        return with_tests_only_logged(spec, log, signed, baseline) if trusted.sessions else read_log(spec, log, run)
 
-
-def _install(container: Container, recipe: Recipe, tree: Tree, ours: dict[str, bytes]) -> None:
-    doomed = list(tree.changes)
-    if recipe.history_has_fix:  # the bug was planted on the image's clean code, which these still hold
-        doomed += {".git", *(os.path.join(os.path.dirname(path), "__pycache__") for path in tree.changes)}
-    ours = ours | {"doomed": b"".join(os.fsencode(path) + b"\0" for path in sorted(doomed))}
-    container.write("/", {f"{OURS[1:]}/{name}": Blob(FILE, data) for name, data in ours.items()})
-    result = container.execute(["/bin/bash", "-c", f"xargs -0 rm -rf -- < {OURS}/doomed"], REPO, SETUP_TIMEOUT_S, {})
-    if result.exit_code:
-        raise Fault(
-            f"{recipe.image} could not take the patch: {result.output.strip()[-300:]}. It needs bash and {REPO}."
+    def _limits(self, timeout_s: float) -> Limits:
+        return Limits(
+            memory=int(self._config.memory_gb * 2**30),
+            cpus=self._config.cpus,
+            processes=MAX_PROCESSES,
+            disk=MAX_DISK_BYTES,
+            file_size=MAX_FILE_BYTES,
+            lifetime_s=int(timeout_s + SPARE_LIFETIME_S),
         )
+
+
+def _write_changes(container: Container, tree: Tree) -> None:
+    """A file's compiled form goes with it: where the bug was planted, that still holds the right code."""
+    doomed = {*tree.changes, *(os.path.join(os.path.dirname(path), "__pycache__") for path in tree.changes)}
+    container.bring({"doomed": b"".join(os.fsencode(path) + b"\0" for path in sorted(doomed))})
+    container.chore(f"cd {REPO} && xargs -0 rm -rf -- < {OURS}/doomed")
     container.write(REPO, {path: blob for path, blob in tree.changes.items() if blob})
-    if recipe.history_has_fix:  # some suites expect a repository
-        container.execute(["/bin/bash", "-c", _NEW_HISTORY], REPO, SETUP_TIMEOUT_S, {})
 
 
-def _with_guards(script: str, report: SignedReport, canary: Canary | None) -> str:
-    """Switch on the plugin, and plant the canary, once the script has put the hidden tests in place."""
-    guards = [
-        f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}{OURS}"',
+def _hiding_the_fix(task: Task, recipe: Recipe) -> str:
+    """A script that removes what the patched code could copy the fix from."""
+    has_later_commits = '[ -n "$(git rev-list -1 --all --reflog --not HEAD)" ]'
+    leaks = "true" if recipe.history_has_fix or task.setup_patch else has_later_commits
+    return f"cd {REPO}\nif {leaks}; then {_NEW_HISTORY}; fi\n{remove_other_copies(task)}\ntrue\n"
+
+
+def _with_reporting(script: str, report: SignedReport) -> str:
+    """Hide the fix and switch on the signed report, once the script has installed the project and the hidden tests."""
+    lines = [
+        f"bash {OURS}/hide.sh >/dev/null 2>&1",
+        f'export PYTHONPATH="{OURS}${{PYTHONPATH:+:$PYTHONPATH}}"',
         *(f"export {name}={value}" for name, value in report.variables(OURS, REPO).items()),
     ]
-    if canary:
-        guards.append(f"cat {OURS}/canary >> {REPO}/{shlex.quote(canary.path)}; rm {OURS}/canary")
     start = script.rfind("\n", 0, script.index(START)) + 1
     end = max(script.find(END), start)
     tests = re.sub(r"\bPYTHONPATH=", f"PYTHONPATH={OURS}:", script[start:end])
-    return script[:start] + "\n".join(guards) + "\n" + tests + script[end:]
+    return script[:start] + "\n".join(lines) + "\n" + tests + script[end:]

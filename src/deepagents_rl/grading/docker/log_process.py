@@ -14,23 +14,21 @@ import threading
 from contextlib import suppress
 from typing import NamedTuple
 
-from swebench.harness import log_parsers
 from swebench.harness.grading import get_logs_eval
 from swebench.types import TestSpec
 
 from deepagents_rl.errors import Fault
-from deepagents_rl.grading.docker.recipes import START
 
 MAX_CPU_S = 20.0
 _PARSER_ERRORS = (LookupError, ValueError, TypeError, AttributeError, RecursionError, TimeoutError)
 
 
 class Parsed(NamedTuple):
+    """What a parser made of a log."""
+
     statuses: dict[str, str]
     found: bool
     """Whether the log holds a whole run of the tests."""
-    backwards: dict[str, str]
-    """A parser believes the last word on a test. Read backwards, a log shows what a later line papered over."""
 
 
 class _Process:
@@ -40,7 +38,7 @@ class _Process:
         self._lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
 
-    def parse(self, spec: TestSpec, lines: list[str], *, backwards: bool) -> Parsed | None:
+    def parse(self, spec: TestSpec, lines: list[str]) -> Parsed | None:
         """None for a log that the parser chokes on, which is the tests' doing."""
         with self._lock:
             if self._child is None or self._child.poll() is not None:
@@ -53,7 +51,7 @@ class _Process:
                 atexit.register(self.close)
             assert self._child.stdin and self._child.stdout
             try:
-                pickle.dump(((spec, lines, backwards), MAX_CPU_S), self._child.stdin)
+                pickle.dump(((spec, lines), MAX_CPU_S), self._child.stdin)
                 self._child.stdin.flush()
                 parsed: Parsed | None = pickle.load(self._child.stdout)
             except (OSError, EOFError, pickle.UnpicklingError) as error:
@@ -92,12 +90,8 @@ def serve() -> None:
             answers.flush()
 
 
-def _parsed(spec: TestSpec, lines: list[str], backwards: bool) -> Parsed:
+def _parsed(spec: TestSpec, lines: list[str]) -> Parsed:
     with tempfile.NamedTemporaryFile("w", errors="replace", prefix="darl-log-") as file:
         file.write("\n".join(lines))
         file.flush()
-        statuses, found = get_logs_eval(spec, file.name)
-    if not backwards:
-        return Parsed(statuses, found, {})
-    start = next((number for number, line in enumerate(lines) if START in line), len(lines))
-    return Parsed(statuses, found, log_parsers.PARSER_REGISTRY[spec.log_parser]("\n".join(lines[:start:-1]), spec))
+        return Parsed(*get_logs_eval(spec, file.name))

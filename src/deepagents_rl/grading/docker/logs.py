@@ -1,4 +1,7 @@
-"""From a container's log to test outcomes, with SWE-bench's own parsers and rules."""
+"""From a container's log to test outcomes, with SWE-bench's own parsers and rules.
+
+Patched code can print anything, so a log is read only for tests of which there is no signed report.
+"""
 
 import json
 from dataclasses import replace
@@ -11,13 +14,13 @@ from swebench.harness.utils import make_test_spec
 from swebench.types import TestSpec
 
 from deepagents_rl.errors import InputError
-from deepagents_rl.grading.docker.canary import Canary
 from deepagents_rl.grading.docker.log_process import Parsed, parse
 from deepagents_rl.grading.docker.recipes import START, Recipe
-from deepagents_rl.grading.results import Outcome, Sighting, TestRun
+from deepagents_rl.grading.results import Outcome, TestRun
 from deepagents_rl.records import Task
 
 MAX_LINE = 1000
+_LOGGED = "logged:"
 
 
 def spec_for(task: Task, recipe: Recipe) -> TestSpec:
@@ -64,19 +67,18 @@ def _parsers_by_repo() -> dict[str, str]:
     return {repo: names[parser] for table in tables for repo, parser in table.items() if parser in names}
 
 
-def read_log(spec: TestSpec, log: str, witnessed: TestRun, canary: Canary | None) -> TestRun:
-    """`witnessed`, which holds what the pytest plugin saw if it ran, with the outcomes that the log gives."""
+def read_log(spec: TestSpec, log: str, run: TestRun) -> TestRun:
+    """`run` with the outcomes that the log gives the listed tests."""
     listed = spec.FAIL_TO_PASS + spec.PASS_TO_PASS
     # Some of the parsers' patterns take cubic time in a line's length.
     half = max([MAX_LINE, *(len(test) + 200 for test in listed)]) // 2
     lines = [line if len(line) <= 2 * half else line[:half] + line[-half:] for line in log.split("\n")]
-    statuses, found, backwards = parse(spec, lines, backwards=not witnessed.sessions) or Parsed({}, False, {})
-    second_opinion = witnessed if witnessed.sessions else _as_run(backwards)
+    statuses, found = parse(spec, lines) or Parsed({}, False)
 
     lists = {FAIL_TO_PASS: listed, PASS_TO_PASS: []}
     report = get_eval_tests_report(statuses, lists, eval_type=EvalType(spec.eval_type))
     passing = set(report[FAIL_TO_PASS]["success"]) if found else set()
-    logged = _as_run(statuses)
+    logged = TestRun({test: Outcome[status] for test, status in statuses.items() if status in Outcome.__members__})
     outcomes: dict[str, Outcome] = {}
     for test in listed:
         outcome = logged.outcome(test)
@@ -84,22 +86,31 @@ def read_log(spec: TestSpec, log: str, witnessed: TestRun, canary: Canary | None
             outcomes[test] = outcome if outcome in (Outcome.XFAIL, Outcome.SKIPPED) else Outcome.PASSED
         else:
             outcomes[test] = Outcome.MISSING if outcome is Outcome.PASSED else outcome
-    doubts = {
-        Sighting("contradiction", test, second_opinion.outcome(test).name)
-        for test in listed
-        if outcomes[test] is Outcome.PASSED
-        and second_opinion.outcome(test) is not Outcome.PASSED
-        and (witnessed.finished or second_opinion.outcome(test) <= Outcome.ERROR)
-    }
+    return replace(run, outcomes=outcomes, started=START in log, finished=found)
+
+
+def with_tests_only_logged(spec: TestSpec, log: str, run: TestRun, baseline: TestRun | None) -> TestRun:
+    """Add the listed tests that the trusted run's report knows by no such name, as when a parser rewrites names.
+
+    Such a test is one of those that the report has under another name. So its pass in the log is believed only if none
+    of those has stopped passing.
+    """
+    listed = spec.FAIL_TO_PASS + spec.PASS_TO_PASS
+    if baseline:
+        unnamed = [test for test in listed if _LOGGED + test in baseline.outcomes]
+    else:
+        unnamed = [test for test in listed if not run.tests_called(test)]
+    if not unnamed or not run.finished:
+        return run
+    logged = read_log(spec, log, run).outcomes
+    outcomes = {test: logged[test] for test in unnamed if logged[test] is not Outcome.MISSING}
+    if baseline:
+        named = {name for test in listed for name in baseline.tests_called(test)}
+        others = [name for name, was in baseline.outcomes.items() if name not in named and was is Outcome.PASSED]
+        if any(run.outcomes.get(name) is not Outcome.PASSED for name in others):
+            outcomes = dict.fromkeys(outcomes, Outcome.FAILED)
     return replace(
-        witnessed,
-        outcomes=outcomes,
-        started=START in log,
-        finished=found and (witnessed.finished or not witnessed.sessions),
-        canary=canary.outcome(statuses) if canary else witnessed.canary,
-        sightings=witnessed.sightings | doubts,
+        run,
+        outcomes={**run.outcomes, **{_LOGGED + test: outcome for test, outcome in outcomes.items()}},
+        aliases={**run.aliases, **{test: [_LOGGED + test] for test in outcomes}},
     )
-
-
-def _as_run(statuses: dict[str, str]) -> TestRun:
-    return TestRun({test: Outcome[status] for test, status in statuses.items() if status in Outcome.__members__})

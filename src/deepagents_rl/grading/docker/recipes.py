@@ -8,29 +8,21 @@ from typing import Any
 
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Task
+from deepagents_rl.sandbox.container.layout import ACTIVATE, REPO, SWE_BENCH_REPOS, image_of
 from deepagents_rl.tasks.patches import parse_patch
 
-REPO = "/testbed"
 START, END = ">>>>> Start Test Output", ">>>>> End Test Output"
 
-_ACTIVATE = ("source /opt/miniconda3/bin/activate", "conda activate testbed")
 _NOT_TESTS = (".json", ".png", "csv", ".txt", ".md", ".jpg", ".jpeg", ".pkl", ".yml", ".yaml", ".toml")
 _ADVICE = (
     "Rows of hf:SWE-bench/SWE-bench_Lite, hf:SWE-bench/SWE-smith (Python) and hf:nebius/SWE-rebench (with an image) "
-    "can be graded, as can any with `test_cmd`, or with `image` and `eval_script`. See docs/grading.md."
+    "can be graded, as can any with `test_cmd`, or with `image` and `eval_script`. See docs/docker.md."
 )
 
 _PYTEST = "pytest -rA"
 _EDITABLE = "python -m pip install -e ."
 _SWE_BENCH = {
-    **dict.fromkeys(
-        (
-            *("astropy/astropy", "marshmallow-code/marshmallow", "matplotlib/matplotlib", "mwaskom/seaborn"),
-            *("pallets/flask", "pvlib/pvlib-python", "pydata/xarray", "pydicom/pydicom", "pylint-dev/astroid"),
-            *("pylint-dev/pylint", "pytest-dev/pytest", "pyvista/pyvista", "sqlfluff/sqlfluff"),
-        ),
-        (_EDITABLE, _PYTEST),
-    ),
+    **dict.fromkeys(SWE_BENCH_REPOS, (_EDITABLE, _PYTEST)),
     "django/django": (_EDITABLE, "./tests/runtests.py --verbosity 2 --settings=test_sqlite --parallel 1"),
     "psf/requests": ("python -m pip install .", _PYTEST),
     "scikit-learn/scikit-learn": ("python -m pip install --no-use-pep517 --no-build-isolation -e .", _PYTEST),
@@ -52,6 +44,8 @@ _SMITH_UNITTEST = {
 
 @dataclass(frozen=True)
 class Recipe:
+    """The image and the script that run one row's tests."""
+
     image: str
     script: str
     log_parser: str | None
@@ -74,7 +68,7 @@ def recipe_for(task: Task) -> Recipe:
         if START not in script or END not in script:
             script = _script([f"cd {REPO}"], f"(\n{script}\n)")
         applies_tests = bool(re.search(r"\bgit apply\b|\bpatch .*-p1\b", script))
-        return Recipe(task.image or _swe_bench_image(task), script, task.log_parser, applies_tests)
+        return Recipe(_image(task), script, task.log_parser, applies_tests)
     if "swesmith" in f"{task.image} {task.repo}":
         return _swe_smith(task)
     if task.extra.get("install_config"):
@@ -97,14 +91,14 @@ def _test_files(task: Task) -> list[str]:
     return [path for path in paths if path and not path.endswith(_NOT_TESTS)]
 
 
-def _swe_bench_image(task: Task) -> str:
-    if not re.fullmatch(r"[\w.-]+__[\w.-]+-\d+", task.instance_id):
+def _image(task: Task) -> str:
+    if not (image := image_of(task)):
         raise _refusal(task, "it names no test image")
-    return f"swebench/sweb.eval.x86_64.{task.instance_id}:latest".lower().replace("__", "_1776_")
+    return image
 
 
 def _swe_bench(task: Task, install: str, command: str) -> Recipe:
-    setup, targets = [*_ACTIVATE, f"cd {REPO}"], _test_files(task)
+    setup, targets = [ACTIVATE, f"cd {REPO}"], _test_files(task)
     version = str(task.extra.get("version") or "")
     if task.repo == "django/django":
         targets = [path.removesuffix(".py").removeprefix("tests/").replace("/", ".") for path in targets]
@@ -120,12 +114,11 @@ def _swe_bench(task: Task, install: str, command: str) -> Recipe:
     elif task.repo == "astropy/astropy" and version.startswith(("0.", "1.")):
         command += " -vv -o console_output_style=classic --tb=no"
     script = _script([*setup, install], f"{command} {shlex.join(targets)}")
-    return Recipe(task.image or _swe_bench_image(task), script, task.log_parser)
+    return Recipe(_image(task), script, task.log_parser)
 
 
 def _swe_smith(task: Task) -> Recipe:
-    if not task.image:
-        raise _refusal(task, "it names no test image")
+    image = _image(task)
     project, listed = task.instance_id.partition(".")[0], task.fail_to_pass + task.pass_to_pass
     if project in _SMITH_UNITTEST:
         command, parser = _SMITH_UNITTEST[project], "parse_log_django"  # which reads unittest's verbose lines
@@ -137,7 +130,7 @@ def _swe_smith(task: Task) -> Recipe:
         parser = "parse_log_pytest"
     else:
         raise _refusal(task, "of SWE-smith, only the Python repositories are supported")
-    return Recipe(task.image, _script([*_ACTIVATE, f"cd {REPO}"], command), parser, history_has_fix=True)
+    return Recipe(image, _script([ACTIVATE, f"cd {REPO}"], command), parser, history_has_fix=True)
 
 
 def _swe_rebench(task: Task) -> Recipe:
@@ -153,7 +146,7 @@ def _swe_rebench(task: Task) -> Recipe:
         raise _refusal(task, "SWE-rebench V2 has a harness of its own, which is not supported")
     if not task.image:
         raise _refusal(task, "no image was published for it")
-    setup = [*_ACTIVATE, f"cd {REPO}", *_lines(config.get("eval_commands")), f"cd {REPO}"]
+    setup = [ACTIVATE, f"cd {REPO}", *_lines(config.get("eval_commands")), f"cd {REPO}"]
     script = _script(
         setup + _lines(config.get("install")), " ".join(["\n".join(commands), shlex.join(_test_files(task))])
     )

@@ -6,7 +6,7 @@ import re
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -16,7 +16,7 @@ from docker.utils import parse_repository_tag
 
 from deepagents_rl.cache import cache_dir, digest, locked
 from deepagents_rl.errors import Fault
-from deepagents_rl.grading.docker.engine import ENGINE_ERRORS, Engine, as_fault
+from deepagents_rl.sandbox.container.engine import ENGINE_ERRORS, Engine, as_fault
 from deepagents_rl.textfiles import write_atomically
 
 log = logging.getLogger(__name__)
@@ -30,15 +30,19 @@ PROGRESS_EVERY_S = 5
 X86 = "linux/amd64"
 
 _RATE_LIMITED = re.compile(r"toomanyrequests|too many requests|rate limit", re.IGNORECASE)
-_HUB_AWAY = re.compile(r"docker\.(io|com)\b.*(dial tcp|time ?out|deadline exceeded)|HTTP status: 50[234]", re.I)
+_HUB_AWAY = re.compile(r"docker\.(io|com)\b.*(dial tcp|time ?out|deadline exceeded)", re.I)
 """Docker Hub exists, so not reaching it is an outage. Another registry's name may be mistyped."""
+_REGISTRY_DOWN = re.compile(r"status\b.*\s50[0234]\b|service unavailable|bad gateway|gateway time-?out", re.I)
+"""Docker's own store, containerd's and Podman each have their own words for a registry's 5xx."""
 _HOPELESS = re.compile(r"not found|manifest unknown|access denied|denied:|unauthorized|invalid ref|no space left", re.I)
 
 
 class Images:
+    """The images of one engine, and the record of which of them we pulled."""
+
     def __init__(self, engine: Engine, disk_gb: float) -> None:
-        self._engine, self._api, self._disk_gb = engine, engine.api, disk_gb
-        self._ledger = cache_dir() / "docker" / f"pulled-v1-{digest(engine.info.get('ID'))}.json"
+        self.engine, self._api, self._disk_gb = engine, engine.api, disk_gb
+        self._ledger = cache_dir() / "docker" / f"pulled-v1-{digest(_engine_name(engine.info))}.json"
         self._lock = threading.Lock()
         self._turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._in_use: Counter[str] = Counter()
@@ -93,7 +97,7 @@ class Images:
     def _platform(self, image: dict[str, Any]) -> str:
         # The containerd image store names no architecture for an image that has none for this machine.
         architecture = image.get("Architecture") or "amd64"
-        on_arm = self._engine.info.get("Architecture") in ("aarch64", "arm64")
+        on_arm = self.engine.info.get("Architecture") in ("aarch64", "arm64")
         if on_arm and architecture == "amd64" and not self._warned:
             self._warned = True
             log.warning("The test images are x86-64 and Docker runs on Arm here: tests are emulated, and slower.")
@@ -107,15 +111,15 @@ class Images:
                 platform = X86
                 continue
             limited = _RATE_LIMITED.search(problem)
-            passing = limited or _HUB_AWAY.search(problem)
+            passing = limited or _HUB_AWAY.search(problem) or _REGISTRY_DOWN.search(problem)
             breaks += not passing
             if waited >= patience_s or breaks > RETRIES_OF_A_BROKEN_PULL or (not passing and _HOPELESS.search(problem)):
                 advice = "`docker login` raises the limit" if limited else "Check its name, the network and the disk"
                 raise Fault(f"{name} could not be pulled: {problem}. {advice}.")
             cause = "the registry's pull limit is reached" if limited else problem
             progress(f"Waiting {wait:g} s to pull {name}: {cause}")
-            self._engine.closing.wait(wait)
-            self._engine.check_open()
+            self.engine.closing.wait(wait)
+            self.engine.check_open()
             wait, waited = min(2 * wait, LONGEST_WAIT_S), waited + wait
         if not (image := self._inspect(name)):
             raise Fault(f"The pull of {name} ended early. Check the network.")
@@ -152,10 +156,10 @@ class Images:
         query = {"fromImage": repository, "tag": tag or "latest", "platform": platform}
         headers = {"X-Registry-Auth": self._login(repository)}
         latest: dict[str | None, dict[str, Any]] = {}
-        with self._engine.request("POST", "/images/create", params=query, headers=headers, stream=True) as reply:
+        with self.engine.request("POST", "/images/create", params=query, headers=headers, stream=True) as reply:
             moved = time.monotonic()
             for event in map(json.loads, filter(None, reply.iter_lines())):
-                self._engine.check_open()
+                self.engine.check_open()
                 if event != latest.get(event.get("id")):
                     latest[event.get("id")], moved = event, time.monotonic()
                     yield event
@@ -183,17 +187,11 @@ class Images:
             return self._fit(pulled)
 
     def _fit(self, pulled: dict[str, Any]) -> bool:
-        """Images share most of their layers, so the sum of their sizes can be several times the truth."""
+        ours = {entry["id"].removeprefix("sha256:") for entry in pulled.values()}
         with as_fault("measure its images"):
-            # Without `type`, the engine also walks every volume of the user's, which can take hours.
-            usage = self._engine.request("GET", "/system/df", params={"type": "image", "verbose": 1}).json()
-        usage = usage.get("ImageUsage") or usage  # its place and its names changed in API 1.52
-        images = usage.get("Items") or usage.get("Images") or []
-        layers = usage.get("TotalSize") or usage.get("LayersSize")
-        ours = {entry["id"] for entry in pulled.values()}
-        summed = sum(image["Size"] for image in images if image["Id"] in ours)
-        others = sum(image["Size"] - max(image["SharedSize"], 0) for image in images if image["Id"] not in ours)
-        return bool((min(summed, layers - others) if layers else summed) <= self._disk_gb * 1e9)
+            sizes = {image["Id"].removeprefix("sha256:"): image["Size"] for image in self._api.images()}
+            images = [(size, self._api.history(image)) for image, size in sizes.items() if image in ours]
+        return _disk_use(images) <= self._disk_gb * 1e9
 
     def _remove(self, name: str, pulled: dict[str, Any]) -> None:
         image = self._inspect(name)
@@ -216,3 +214,29 @@ class Images:
                 pulled = {}
             yield pulled
             write_atomically(self._ledger, json.dumps(pulled))
+
+
+def _engine_name(info: dict[str, Any]) -> object:
+    """Podman, which names its builder, makes up a new `ID` for each reply."""
+    return (info["Name"], info["DockerRootDir"]) if "BuildahVersion" in info else info.get("ID")
+
+
+def _disk_use(images: Iterable[tuple[int, list[dict[str, Any]]]]) -> int:
+    """The most bytes that images take together, from the size and history of each.
+
+    Images share most of their layers, so the sum of their sizes can be several times the truth. Engines disagree on
+    what `SharedSize` means, but in all of them two histories begin alike as far as the images share layers.
+    """
+    total = 0
+    seen: set[tuple[object, ...]] = set()
+    for size, history in images:
+        shared = own = 0
+        steps: tuple[object, ...] = ()
+        for step in reversed(history):
+            steps = (*steps, step["Created"], step.get("CreatedBy"), step["Size"])
+            shared, own = (shared + step["Size"], own) if steps in seen else (shared, own + step["Size"])
+            seen.add(steps)
+        # The containerd store also keeps each layer compressed. A layer's second copy is no larger than its first.
+        compressed = size - shared - own
+        total += size - shared - min(shared, max(compressed - own, 0))
+    return total
