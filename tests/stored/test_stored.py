@@ -68,6 +68,9 @@ def test_a_run_resumes_with_its_optimiser_and_its_waiting_rollout():
     final = json.loads(Path("run/ckpt_eval_step_4.json").read_text())
     assert (final["versus_baseline"]["reward"]["n"], final["test"]["versus_baseline"]["reward"]["n"]) == (3, 2)
     assert compared("run@0", "run", "--split", "test")["reward"] == final["test"]["versus_baseline"]["reward"]
+    then = json.loads(Path("run/ckpt_eval_step_2.json").read_text())["versus_baseline"]
+    assert compared("run@0", "run@2")["reward"] == pytest.approx(then["reward"])
+    assert "release" in call("compare", "run@2", "run").err
 
 
 def test_a_run_and_an_evaluation_are_reported_and_compared():

@@ -62,6 +62,8 @@ def test_new_rules_get_a_new_baseline_and_the_old_config_is_kept(config, run, ch
     assert evaluations[3]["versus_baseline"]["reward"]["difference"] == 0
     for split in ("eval", "test"):
         assert json.loads(call("compare", f"{run}@0", run, "--json", "--split", split).out)["reward"]["difference"] == 0
+    earlier = json.loads(call("compare", f"{run}@0", f"{run}@1", "--json", "--split", "eval").out)
+    assert earlier["reward"] == evaluations[1]["versus_baseline"]["reward"]
     across = call("compare", f"{run}@1", run)
     assert "Reward " not in across.out and next(iter(change)) in across.out + across.err
 

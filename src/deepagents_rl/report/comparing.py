@@ -14,9 +14,7 @@ class Effect(Enum):
     """What a difference in one rule does to a comparison."""
 
     NOTED = auto()
-    """It belongs to the model that is being judged, so it is only named."""
-    PROMPT = auto()
-    """People compare prompts on purpose. Within one run, though, training would get the credit."""
+    """People compare these on purpose, so it is only named. Within one run, though, training would get the credit."""
     REWARD = auto()
     """The rewards mean different things. The shares resolved do not."""
     SCORE = auto()
@@ -26,8 +24,13 @@ class Effect(Enum):
 
 
 _EFFECTS = {
-    Effect.NOTED: ("model", "release"),
-    Effect.PROMPT: ("env.worked_example", "env.force_first_tool", "env.search_replace.require_think"),
+    Effect.NOTED: (
+        "model",
+        "release",
+        "env.worked_example",
+        "env.force_first_tool",
+        "env.search_replace.require_think",
+    ),
     Effect.REWARD: ("reward", "env.debugger.weights"),
     Effect.MEANING: ("resolved_by",),
 }
@@ -69,7 +72,7 @@ def changed_tasks(a: Conditions, b: Conditions) -> list[str]:
 
 def blocking_rules(a: Conditions, b: Conditions, vary: Collection[str] = ()) -> list[Change]:
     """The differences that rule out any comparison. `vary` names the rules, or tables, that differ on purpose."""
-    variable = (Effect.SCORE, Effect.PROMPT) if a.run_id and a.run_id == b.run_id else (Effect.SCORE,)
+    variable = (Effect.SCORE, Effect.NOTED) if a.run_id and a.run_id == b.run_id else (Effect.SCORE,)
     return [
         change
         for change in changed_rules(a, b)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Split
+from deepagents_rl.report.comparing import changed_rules, changed_tasks
 from deepagents_rl.report.reading import read_episodes, read_events
 from deepagents_rl.report.rows import EpisodeRow
 from deepagents_rl.report.stored_conditions import StoredConditions
@@ -23,6 +24,8 @@ class Evaluation:
     step: int | None
     rows: tuple[EpisodeRow, ...]
     conditions: Conditions = field(default_factory=Conditions)
+    replaced: tuple["Evaluation", ...] = ()
+    """Earlier ones of the same step, newest first. A resume that changes the rules plays step 0 again."""
 
     @property
     def coverage(self) -> str:
@@ -54,12 +57,13 @@ def find_evaluations(rows: Iterable[EpisodeRow], stored: StoredConditions | None
             found[row.split, row.step].append(row)
     evaluations = []
     for (split, step), held_out in found.items():
-        conditions = stored.of(split, step) if stored else Conditions()
-        if conditions.run_id and conditions.tasks:  # a step is evaluated again if a resume makes it the last
-            del held_out[: -len(conditions.tasks)]
-        if "env.name" not in conditions.rules:
-            conditions = conditions.replace(rules=conditions.rules | _evident_rules(held_out))
-        evaluations.append(Evaluation(split, step, tuple(held_out), conditions))
+        versions: tuple[Evaluation, ...] = ()
+        for count, conditions in stored.of(split, step, len(held_out)) if stored else [(len(held_out), Conditions())]:
+            own, held_out = held_out[:count], held_out[count:]
+            if "env.name" not in conditions.rules:
+                conditions = conditions.replace(rules=conditions.rules | _evident_rules(own))
+            versions = (Evaluation(split, step, tuple(own), conditions, versions), *versions)
+        evaluations.append(versions[0])
     return sorted(evaluations, key=lambda evaluation: (evaluation.step or 0, evaluation.split == "test"))
 
 
@@ -83,13 +87,21 @@ def at_step(evaluations: Sequence[Evaluation], step: int | None = None) -> list[
 
 
 def best_pair(a: Sequence[Evaluation], b: Sequence[Evaluation]) -> tuple[Evaluation, Evaluation]:
-    """One from each side: the two that share most tasks; of equals, `test`."""
+    """One from each side: the two that share most tasks; of equals, `test`.
+
+    Of a step that was evaluated more than once, it takes the time whose conditions are nearest to the other side's.
+    """
 
     def fit(pair: tuple[Evaluation, Evaluation]) -> tuple[int, int]:
         first, second = pair
         return len(first.scored & second.scored), len(first.tasks & second.tasks)
 
-    return max(product(reversed(a), reversed(b)), key=fit)
+    def distance(pair: tuple[Evaluation, Evaluation]) -> int:
+        first, second = (evaluation.conditions for evaluation in pair)
+        return len(changed_rules(first, second)) + len(changed_tasks(first, second))
+
+    first, second = max(product(reversed(a), reversed(b)), key=fit)
+    return min(product((first, *first.replaced), (second, *second.replaced)), key=distance)
 
 
 @dataclass(frozen=True)

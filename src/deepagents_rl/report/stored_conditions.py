@@ -17,13 +17,17 @@ class StoredConditions:
     """A run keeps them in its events, and `darl eval` in its manifest. Release 0.1.0 kept only settings."""
 
     def __init__(self, layout: RunLayout, events: Iterable[Event] = ()) -> None:
-        self._checkpoints: dict[tuple[Split | None, int | None], Conditions | None] = {
-            (event.split, event.step): event.conditions for event in events if isinstance(event, Evaluated)
-        }
+        self._events = [event for event in events if isinstance(event, Evaluated)]
         self._others = manifest_conditions(layout) if layout.eval_manifest.exists() else first_conditions(layout)
 
-    def of(self, split: Split | None, step: int | None) -> Conditions:
-        return self._checkpoints.get((split, step)) or self._others
+    def of(self, split: Split | None, step: int | None, episodes: int) -> list[tuple[int, Conditions]]:
+        """Each time that a step was evaluated, oldest first: how many of its `episodes` it gave, and under what."""
+        events = (event for event in self._events if (event.split, event.step) == (split, step))
+        found = [(event.episodes, event.conditions or self._others) for event in events]
+        if found and sum(count for count, _ in found) == episodes:
+            return found
+        same = found and all(conditions == found[0][1] for _, conditions in found)
+        return [(episodes, found[0][1] if same else self._others)]
 
 
 def manifest_conditions(layout: RunLayout) -> Conditions:
@@ -44,5 +48,5 @@ def first_conditions(layout: RunLayout) -> Conditions:
     with suppress(InputError, ValueError, KeyError, TypeError, AttributeError):  # any of a run's files may be missing
         settings = tomllib.loads(read_text([*layout.earlier_configs(), layout.config][0]))
         run_id = json.loads(read_text(layout.manifest))["run_id"]
-        return Conditions(run_id=run_id, rules=rules_in(settings) | sampling_rule(0, 1))
+        return Conditions(run_id=run_id, rules=rules_in(settings) | sampling_rule(0, 1) | {"release": "unrecorded"})
     return Conditions()

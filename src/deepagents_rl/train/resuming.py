@@ -42,7 +42,7 @@ def starting_adapter(local: LocalModel) -> str:
 def _mark_changes(run: Run) -> None:
     state, now = run.state, run.course.training
     was = state.training or state.conditions["eval"]
-    changes = [listed(changed_rules(was, now)), *changed_tasks(was, now), "" if state.training else "the release"]
+    changes = [listed(changed_rules(was, now)), *changed_tasks(was, now)]
     if changed := ", ".join(filter(None, changes)):
         run.journal.notice(
             state.step,
