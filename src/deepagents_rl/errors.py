@@ -22,6 +22,14 @@ class Fault(DarlError):
     """Our own machinery failed (grader, tunnel, disk, set-up). The episode gets no reward, never a zero."""
 
 
+class Unrunnable(Fault):
+    """A sound task whose tests cannot run on this machine. A run leaves it out, and says so."""
+
+    def __init__(self, instance_id: str, reason: str) -> None:
+        self.instance_id, self.reason = instance_id, reason.rstrip(".")
+        super().__init__(f"{instance_id} cannot be graded here, as {self.reason}.")
+
+
 class GraderUnavailable(DarlError):
     """The grader will not come back unaided, so a run should save its state and stop."""
 

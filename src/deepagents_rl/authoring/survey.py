@@ -153,7 +153,7 @@ def _pinned(requirements: Sequence[str], whole: Task) -> tuple[str, ...]:
         env = python_env(whole)
     except Fault as error:
         raise DarlError(f"{error}\n{_OVERRIDES}") from error
-    folders = [str(folder) for folder in env.root.glob("lib/*/site-packages")] if env else []
+    folders = [str(folder) for folder in env.root.glob("lib/*/site-packages")]
     versions = {
         canonicalize_name(found.name): found.version for found in importlib.metadata.distributions(path=folders)
     }

@@ -1,5 +1,7 @@
 """Settings for grading."""
 
+from typing import Literal
+
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from deepagents_rl.config.section import Section
@@ -8,6 +10,8 @@ from deepagents_rl.config.section import Section
 class GraderConfig(Section):
     url: str | None = None
     """The home grader's address. Without it, patches are graded on this machine."""
+    runtime: Literal["auto", "sandbox", "docker"] = "auto"
+    """Where an official SWE-bench row's tests run. `auto` takes Docker if an engine answers, and else the sandbox."""
     patience_s: NonNegativeFloat = 900
     """Seconds to wait out an outage before episodes become faults."""
     timeout_s: PositiveFloat = 900

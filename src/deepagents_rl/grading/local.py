@@ -8,6 +8,7 @@ from deepagents_rl.errors import DarlError
 from deepagents_rl.grading.base import Submission
 from deepagents_rl.grading.memo import Memo
 from deepagents_rl.grading.runner import Runner, screen
+from deepagents_rl.grading.selection import select_runnable
 from deepagents_rl.records import Status, Task, Verdict
 from deepagents_rl.tasks.patches import normalize_patch, patch_bytes
 
@@ -23,9 +24,7 @@ class LocalGrader:
         self._verdicts: Memo[Verdict] = Memo(REMEMBERED_VERDICTS, lambda verdict: verdict.status is not Status.FAULT)
 
     def ready(self, tasks: Sequence[Task]) -> list[Task]:
-        for task in tasks:
-            self._runner.check(task)
-        return list(tasks)
+        return select_runnable(self._runner, tasks, self._pool)
 
     def grade(self, submissions: Sequence[Submission]) -> list[Verdict]:
         # A copy waits for its original without holding a worker.

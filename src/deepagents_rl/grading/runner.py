@@ -9,7 +9,9 @@ from typing import Protocol
 
 from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.errors import DarlError, Fault, InputError
+from deepagents_rl.grading.docker import open_docker
 from deepagents_rl.grading.memo import Memo
+from deepagents_rl.grading.placement import Placement
 from deepagents_rl.grading.results import TestRun, baseline_problem, edited_helpers, judge, unfixed_problem
 from deepagents_rl.grading.sandboxed import SandboxBackend
 from deepagents_rl.grading.staging import MAX_PATCH_BYTES, paths_of
@@ -31,6 +33,9 @@ class Runner(Protocol):
 
     def check(self, task: Task) -> None:
         """Raise `InputError` if the task can never be graded, or `DarlError` if it cannot on this machine."""
+
+    def is_derived(self, task: Task) -> bool:
+        """Whether the task runs in an environment that we derived for it, and that may not suit it."""
 
     def fingerprint(self, task: Task) -> str:
         """A digest of all that a verdict depends on but the patch: the row, its source, the limits and our rules."""
@@ -70,19 +75,16 @@ def screen(task: Task, patch: str) -> Verdict | None:
 
 @contextmanager
 def open_runner(config: GraderConfig, sandbox: Sandbox) -> Iterator[Runner]:
-    """A runner that uses the sandbox for tasks with a `test_cmd`, and Docker for the rest."""
+    """A runner that runs each task's tests in the sandbox or in Docker, as `Placement` chooses."""
+    placement = Placement(config.runtime)
     lock = threading.Lock()
     docker: list[Backend] = []
     with ExitStack() as stack:
         sandboxed = stack.enter_context(closing(SandboxBackend(sandbox)))
 
         def backend_for(task: Task) -> Backend:
-            if task.test_cmd:
+            if placement.of(task) == "sandbox":
                 return sandboxed
-            from deepagents_rl.grading.docker import open_docker
-            from deepagents_rl.grading.docker.recipes import recipe_for
-
-            recipe_for(task)  # a row that nothing can grade is told so, not asked to install Docker
             with lock:
                 if not docker:
                     docker.append(stack.enter_context(open_docker(config)))
@@ -112,6 +114,9 @@ class Referee:
                 "that the fix makes pass, or use a dataset that has them, such as hf:SWE-bench/SWE-smith:train."
             )
         self._backend_for(task).check(task)
+
+    def is_derived(self, task: Task) -> bool:
+        return not task.test_cmd and isinstance(self._backend_for(task), SandboxBackend)
 
     def fingerprint(self, task: Task) -> str:
         parts = (RULES_VERSION, task.fingerprint(), self._timeout_s, self._backend_for(task).identity(task))

@@ -12,7 +12,7 @@ from deepagents_rl.errors import InputError
 from deepagents_rl.publishing.shipped import PACKAGE, source_files
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox
-from deepagents_rl.tasks import check_disjoint, export_tasks, spec_path
+from deepagents_rl.tasks import check_disjoint, export_tasks, runtime_of, spec_path
 from deepagents_rl.tracking.layout import RunLayout
 
 HUB_ROWS = 500
@@ -20,7 +20,7 @@ HUB_ROWS = 500
 _SPLITS = ("train", "eval", "test")
 _HELD_OUT = ("tasks.eval", "tasks.test")
 _SWE_BENCH = ("hf:SWE-bench/SWE-bench_Lite:dev", "hf:SWE-bench/SWE-bench_Lite:test", "hf:SWE-bench/SWE-bench:dev")
-"""The recipes' datasets, which are known to need Docker without reading them."""
+"""The recipes' datasets, which are known without reading them: most of their rows run in the sandbox."""
 
 
 class TaskSet(NamedTuple):
@@ -52,11 +52,15 @@ def preview_tasks(config: Config, sandbox: Sandbox, unread: Collection[str] = ()
 
 
 def needs_home_grader(config: Config) -> bool:
-    """Whether the run has tests that only Docker can run, which a kernel lacks. Unusable tasks are an error."""
-    return any(
-        found.needs_grader and (found.spec in _SWE_BENCH or not all(task.test_cmd for task in found.tasks))
-        for found in preview_tasks(config, Sandbox(config.sandbox), unread=_SWE_BENCH)
-    )
+    """Whether a kernel, which lacks Docker, could grade none of one of the run's sets. Unusable tasks are an error."""
+
+    def kernel_can_grade(found: TaskSet) -> bool:
+        if config.grader.runtime == "docker":
+            return any(task.test_cmd for task in found.tasks)
+        return found.spec in _SWE_BENCH or any(map(runtime_of, found.tasks))
+
+    sets = preview_tasks(config, Sandbox(config.sandbox), unread=_SWE_BENCH)
+    return any(found.needs_grader and not kernel_can_grade(found) for found in sets)
 
 
 def pack_inputs(config: Config, folder: Path) -> Config:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from deepagents_rl.cache import cache_dir
+from deepagents_rl.sandbox.copies import copies_of
 from deepagents_rl.tasks import PythonEnv
 
 SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
@@ -58,18 +59,15 @@ def own_interpreter() -> Path:
     return Path(getattr(sys, "_base_executable", sys.executable)).resolve()
 
 
-def make_view(env: PythonEnv | None, protected: tuple[Path, ...]) -> View:
-    """With no environment, as for a task that only Docker can test, commands get a Python with no packages."""
-    if env is None:
-        return _view(None, None, (), protected, cache_dir())
-    return _view(env.root, env.bin, tuple(env.readable), protected, cache_dir())
+def make_view(env: PythonEnv | None, protected: tuple[Path, ...], source: Path | None = None) -> View:
+    """What a command may read in an environment. No other copy of the project in `source` is among it."""
+    return _view(env, protected, source, cache_dir())
 
 
-@lru_cache(maxsize=64)
-def _view(
-    venv: Path | None, programs: Path | None, readable: tuple[Path, ...], protected: tuple[Path, ...], cache: Path
-) -> View:
+@lru_cache(maxsize=256)
+def _view(env: PythonEnv | None, protected: tuple[Path, ...], source: Path | None, cache: Path) -> View:
     own = Path(sys.base_prefix).resolve()
+    venv, readable = (env.root, env.readable) if env else (None, ())
     bases = [path for path in readable if path != venv and (venv is None or path != venv.resolve())]
     prefixes = list(dict.fromkeys([*bases, *(base.resolve() for base in bases), own]))
     system = [Path(name) for name in (*SYSTEM_FOLDERS, *_SYSTEM_FILES) if os.path.exists(name)]
@@ -94,6 +92,9 @@ def _view(
         and place.exists()
         and (place == cache.resolve() or not any(path.is_relative_to(place) for path in needed))
     }
+    if source:
+        tops = {place for place in shown if set(shown).isdisjoint(place.parents)}
+        beneath.update(copies_of(source, tops, frozenset(beneath)))
     outermost = sorted(place for place in beneath if beneath.isdisjoint(place.parents))
-    front = programs or own_interpreter().parent
+    front = env.bin if env else own_interpreter().parent
     return View(tuple(system), tuple(python), tuple(outermost), (front,), tuple(aliases))

@@ -145,7 +145,7 @@ class Workspace:
 
     @cached_property
     def _view(self) -> View:
-        return make_view(python_env(self.task), self._commands.protected)
+        return make_view(python_env(self.task), self._commands.protected, self._slot.baseline.source.root)
 
     def _present(self, changed: Mapping[str, Stamp]) -> tuple[set[str], set[str]]:
         """The changed files that are there: those that are old or that `write` made, and those that commands made."""

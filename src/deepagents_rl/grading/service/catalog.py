@@ -4,9 +4,10 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 
-from deepagents_rl.errors import DarlError, Fault, InputError
+from deepagents_rl.errors import DarlError, Fault, InputError, Unrunnable
 from deepagents_rl.grading.prefetch import prefetch
 from deepagents_rl.grading.runner import Runner
+from deepagents_rl.grading.selection import is_known_to_pass
 from deepagents_rl.grading.service.outline import Outliner, differences
 from deepagents_rl.grading.service.protocol import JobRequest, Problem, Refused, TaskState
 from deepagents_rl.grading.service.store import Store
@@ -29,6 +30,11 @@ class Catalog:
         for task in self.tasks.values():
             try:
                 runner.check(task)
+                if runner.is_derived(task):
+                    is_known_to_pass(task)
+            except Unrunnable as error:
+                errors.append(error)
+                self._set(task.instance_id, False, error.reason)
             except DarlError as error:
                 errors.append(error)
                 self._states[task.instance_id] = TaskState(
