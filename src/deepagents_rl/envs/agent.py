@@ -28,7 +28,7 @@ class AgentEnv(RepairEnv):
 
     def demonstrate(self, task: Task) -> Script:
         plan = plan_fix(task, self.reference(task), can_test=self.can_test(task))
-        if not self.sandbox.can_execute and any(call.name == "execute" for call in plan.edits):
+        if not self.sandbox.can_run(task) and any(call.name == "execute" for call in plan.edits):
             raise InputError(f"{task.instance_id}: its fix deletes a file, which needs `execute`. Leave the task out.")
         turns = as_turns(plan, self.config.env.max_turns, lambda calls: "\n".join(map(format_call, calls)))
         return Script(instance_id=task.instance_id, turns=turns)
@@ -37,7 +37,7 @@ class AgentEnv(RepairEnv):
 class _Session:
     def __init__(self, env: AgentEnv, workspace: Workspace) -> None:
         self.env, task, settings = env, workspace.task, env.config.env
-        names = [name for name in TOOL_NAMES if name != "execute" or env.sandbox.can_execute]
+        names = [name for name in TOOL_NAMES if name != "execute" or env.sandbox.can_run(task)]
         self.tools = ToolUse(workspace, names, settings.max_observation_chars)
         opening = env.opening(SYSTEM, EXAMPLE, task, self.tools.files, env.note_on_tests(task))
         self.prompt = self.tools.offered_in(opening, force_first=settings.force_first_tool)

@@ -11,6 +11,7 @@ from deepagents_rl.envs.base import Environment, Outcome, Prompt, Score, Session
 from deepagents_rl.envs.changes import Change, changes_of, reference_changes
 from deepagents_rl.envs.evidence import editing_evidence, reading_evidence
 from deepagents_rl.envs.rewards import PRESETS
+from deepagents_rl.envs.running_tests import NO_TESTS, how_to_test
 from deepagents_rl.envs.tool_use import ToolUse, printable, repository_path
 from deepagents_rl.records import Message, Task, Verdict
 from deepagents_rl.sandbox import OVERSIZE_PATCH, Sandbox, Workspace
@@ -90,11 +91,11 @@ class RepairEnv(RepositoryEnv):
         return PRESETS[self.config.reward.preset](outcome, verdict)
 
     def can_test(self, task: Task) -> bool:
-        """Whether the task's packages are there beside the model. They are not for a task that needs Docker."""
-        return bool(task.test_cmd) and self.sandbox.can_execute
+        """Whether the model's commands have the task's packages, and so can run its tests."""
+        return bool(task.test_cmd or task.fail_to_pass) and self.sandbox.can_run(task)
 
     def note_on_tests(self, task: Task) -> str:
-        return "" if self.can_test(task) else "Tests cannot run here: the project's packages are not installed."
+        return how_to_test(task) if self.can_test(task) else NO_TESTS
 
     def outcome(self, tools: ToolUse) -> Outcome:
         workspace = tools.workspace

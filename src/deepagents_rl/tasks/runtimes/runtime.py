@@ -12,7 +12,7 @@ from deepagents_rl.records import Task
 from deepagents_rl.tasks.diffs import make_patch
 from deepagents_rl.tasks.patches import parse_patch
 
-_PYTEST = {"test_command": "python -m pytest -rA {files}", "usage": "python -m pytest -q FILE -k NAME"}
+_DEFAULTS = {"test_command": "python -m pytest -rA {files}", "generated": {}}
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,6 @@ class Runtime:
     requirements: tuple[str, ...]
     test_command: str
     """Runs the hidden tests. It names their files, so the model is never shown it."""
-    usage: str = ""
-    """How the model is told to run this project's tests, where that is known."""
     derived: bool = False
     """Whether this comes from our table. Then `requirements` is complete, and the project needs no install."""
     generated: str = ""
@@ -35,12 +33,12 @@ def runtime_of(task: Task) -> Runtime | None:
     """None for a task whose tests can run only in its Docker image, or that has none."""
     if task.test_cmd:
         return Runtime(task.python, task.requirements, task.test_cmd)
-    if not is_official(task):
+    if not _is_official(task):
         return None
     return _derive(task.repo, str(task.extra.get("version")).strip(), task.test_patch)
 
 
-def is_official(task: Task) -> bool:
+def _is_official(task: Task) -> bool:
     """Whether the row is one of SWE-bench's own. Other datasets use the same repositories with other images."""
     named = re.fullmatch(r"[\w.-]+__[\w.-]+-\d+", task.instance_id)
     foreign = task.test_cmd or task.extra.get("install_config") or "sweb.eval" not in (task.image or "sweb.eval")
@@ -54,12 +52,11 @@ def _derive(repo: str, version: str, test_patch: str) -> Runtime | None:
     paths = [file.new_path for file in parse_patch(test_patch) if file.new_path]
     code = [path for path in paths if path.endswith(".py")]
     modules = [path.removesuffix(".py").removeprefix("tests/").replace("/", ".") for path in code]
-    generated = release.get("generated", {})
+    generated = release["generated"]
     return Runtime(
         python=release["python"],
         requirements=tuple(release["requirements"]),
         test_command=release["test_command"].format(files=shlex.join(code), modules=shlex.join(modules)),
-        usage=release["usage"],
         derived=True,
         generated="".join(make_patch(path, None, text.format(version=version)) for path, text in generated.items()),
     )
@@ -69,7 +66,7 @@ def _derive(repo: str, version: str, test_patch: str) -> Runtime | None:
 def _releases() -> dict[tuple[str, str], dict[str, Any]]:
     table = tomllib.loads(files(__package__).joinpath("swebench.toml").read_text())
     return {
-        (repo, version): _PYTEST | shared | release
+        (repo, version): _DEFAULTS | shared | release
         for repo, shared in table.items()
         for release in shared["releases"]
         for version in release["versions"]
