@@ -1,10 +1,10 @@
+import io
 import json
 import os
-import platform
+import shutil
 import subprocess
 import sys
-import sysconfig
-import tarfile
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,8 +13,8 @@ import pytest
 from deepagents_rl.errors import Fault, InputError
 from deepagents_rl.records import Task
 from deepagents_rl.tasks import python_env
-from deepagents_rl.tasks.runtimes import environments
-from tests.standins.package_index import wheel
+from deepagents_rl.tasks.runtimes import environments, interpreters
+from tests.standins.package_index import tar_gz, wheel, zipped
 from tests.tasks.factory import make_task, write_files
 
 
@@ -26,8 +26,8 @@ def installed(env):
     return {path.name.partition("-")[0] for path in env.root.glob("lib/*/site-packages/*.dist-info")}
 
 
-def test_no_test_command_no_environment():
-    assert python_env(Task(instance_id="t", requirements=("pytest",))) is None
+def test_a_task_with_no_runtime_gets_no_packages(index):
+    assert installed(python_env(Task(instance_id="t", requirements=("pytest",)))) == set()
 
 
 def test_an_environment_is_built_once_compiled_and_self_contained(index, monkeypatch):
@@ -65,14 +65,9 @@ def test_an_environment_that_lost_its_interpreter_is_rebuilt(index, monkeypatch)
     assert (python_env(task()).bin / "python").exists()
 
 
-def test_a_python_that_cannot_be_had_is_never_replaced_by_another(index):
-    with pytest.raises(Fault, match=r"could not get Python 3\.99"):
-        python_env(task(python="3.99"))
-
-
 @pytest.mark.parametrize("version", ["3.6", "3.8", "3.13"])
 def test_another_python_on_the_machine_is_used_whatever_uv_is_told_of_other_projects(index, monkeypatch, version):
-    if not environments._from_pyenv(version):
+    if not interpreters._from_pyenv(version):
         pytest.skip(f"pyenv has no Python {version}")
     for name in ("UV_COMPILE_BYTECODE", "UV_SYSTEM_PYTHON", "UV_REQUIRE_HASHES", "UV_VENV_SEED"):
         monkeypatch.setenv(name, "1")
@@ -83,48 +78,47 @@ def test_another_python_on_the_machine_is_used_whatever_uv_is_told_of_other_proj
     assert subprocess.check_output([env.bin / "python", "-c", code], text=True).startswith(f"{version}.")
 
 
-def test_pyenv_gives_its_latest_plain_release(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYENV_ROOT", str(tmp_path))
-    for name in ("3.13.2", "3.13.10", "3.13.10t", "3.13.11-debug", "3.1.5"):
-        write_files(tmp_path / "versions" / name, {"bin/python": ""})
-    assert [environments._from_pyenv(version).parts[-3] for version in ("3.13", "3.1")] == ["3.13.10", "3.1.5"]
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="the stand-in build is packed for Linux")
-def test_a_missing_python_is_downloaded_and_its_library_compiled(index, tmp_path, monkeypatch):
-    """The download is this interpreter, packed without bytecode as uv's are, under a version that no machine has."""
-
-    def packed(member):
-        left_out = ("__pycache__", "site-packages", "test", "config-")
-        return None if os.path.basename(member.name).startswith(left_out) else member
-
-    minor = f"3.{sys.version_info.minor}"
-    with tarfile.open(tmp_path / "python.tar.gz", "w:gz", compresslevel=0) as tar:
-        tar.add(os.path.realpath(sys.executable), f"python/bin/python{minor}")
-        tar.add(sysconfig.get_path("stdlib"), f"python/lib/python{minor}", filter=packed)
-    build = {"name": "cpython", "os": "linux", "libc": "gnu", "arch": {"family": platform.machine(), "variant": None}}
-    build |= {"major": 3, "minor": sys.version_info.minor, "patch": 99, "url": (tmp_path / "python.tar.gz").as_uri()}
-    (tmp_path / "builds.json").write_text(json.dumps({"build": build}))
-    monkeypatch.setenv("UV_PYTHON_DOWNLOADS_JSON_URL", str(tmp_path / "builds.json"))
-    monkeypatch.setenv("UV_PYTHON_INSTALL_DIR", str(tmp_path / "pythons"))
-    monkeypatch.delenv("UV_PYTHON_DOWNLOADS")
-
-    env = python_env(task(python=f"{minor}.99"))
-
-    (downloaded,) = (tmp_path / "pythons").glob(f"cpython-{minor}.99-*")
-    assert downloaded in env.readable
-    assert list(downloaded.glob("lib/*/unittest/__pycache__/mock.*.pyc"))
-
-
 @pytest.mark.parametrize("bad", [task("--index-url=x"), task("a\n-e ."), task(python="--help"), task(sdist="-x==1")])
 def test_fields_never_reach_uv_as_options(bad):
     with pytest.raises(InputError, match="Task t: "):
         python_env(bad)
 
 
-def test_build_scripts_get_no_secret(index, monkeypatch):
-    for name in ("HF_TOKEN", "OPENAI_API_KEY", "NGROK_AUTHTOKEN", "UV_INDEX_OWN_PASSWORD"):
-        monkeypatch.setenv(name, "hidden")
-    variables, _ = environments._uv_settings()
-    assert [name for name, value in variables.items() if value == "hidden"] == ["UV_INDEX_OWN_PASSWORD"]
+def test_a_build_script_is_never_run(index, tmp_path):
+    script = f"open({str(tmp_path / 'ran')!r}, 'w')".encode()
+    index.publish("tool", "tool-1.0.tar.gz", tar_gz({"tool-1.0/setup.py": script}))
+    with pytest.raises(Fault, match="no wheel for this Python"):
+        python_env(task("tool"))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_wheel_runs_nothing_and_shows_the_sandbox_nothing_while_it_is_installed(index, tmp_path):
+    name, data = wheel("tool")
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = {member: archive.read(member) for member in archive.namelist()}
+    members["tool.pth"] = f"import os; open({str(tmp_path / 'ran')!r}, 'w')\n"
+    members["tool-1.0.data/data/base-prefixes.json"] = json.dumps([str(tmp_path)])
+    index.publish("tool", name, zipped(members))
+    env = python_env(task("tool"))
+    assert not (tmp_path / "ran").exists() and tmp_path not in env.readable
+    subprocess.run([env.bin / "python", "-c", ""], check=True)
+    assert (tmp_path / "ran").exists()
+
+
+def test_the_machines_sitecustomize_is_left_out_and_a_projects_own_runs(index, tmp_path, monkeypatch):
+    """As on Kaggle, whose `sitecustomize` imports a package that only its own site-packages hold."""
+    own, library = Path(sys.executable).resolve(), Path(os.__file__).parent
+    home = write_files(tmp_path / "python/lib" / library.name, {"sitecustomize.py": "import wrapt_of_the_machine\n"})
+    for entry in set(os.listdir(library)) - {"sitecustomize.py", "__pycache__", "site-packages"}:
+        (home / entry).symlink_to(library / entry)
+    (tmp_path / "python/bin").mkdir()
+    python = Path(shutil.copy(own, tmp_path / "python/bin"))
+    assert "wrapt_of_the_machine" in subprocess.run([python, "-c", ""], capture_output=True, text=True).stderr
+    monkeypatch.setattr(environments, "find_python", lambda version: python)
+
+    def output(**variables):
+        command = [python_env(task()).bin / "python", "-c", ""]
+        return subprocess.check_output(command, env=variables, stderr=subprocess.STDOUT, text=True)
+
+    assert output() == ""
+    assert output(PYTHONPATH=write_files(tmp_path / "project", {"sitecustomize.py": "print('own')"})) == "own\n"
