@@ -19,7 +19,7 @@ from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox, Workspace
 from deepagents_rl.tasks import python_env, runtime_of, source_tree
 from deepagents_rl.tasks.patches import parse_patch
-from deepagents_rl.textfiles import write_atomically
+from deepagents_rl.tasks.runtimes.environments import STARTUP_VARIABLE
 
 _REPORTING_CODE = digest(repr(planted_code()))
 """It changes what the tests are compiled to."""
@@ -52,7 +52,7 @@ class SandboxBackend:
         env, runtime = python_env(task), runtime_of(task)
         command = runtime.test_command
         assert env and command
-        installed = {name.partition(".")[0] for packages in _package_folders(env.root) for name in os.listdir(packages)}
+        installed = {path.name.partition(".")[0] for path in env.root.glob("lib/python*/site-packages/*")}
         with self._counted(), self._sandbox.workspace(task) as workspace:
             tree = Tree(partial(read_entry, workspace.root))
             admission = admit(tree, task, patch, command, installed)
@@ -104,27 +104,19 @@ def _same_as_source(tree: Tree, source: Path, paths: list[str]) -> bool:
 
 def plant_report(workspace: Workspace, baseline: TestRun | None) -> Callable[[str, float, dict[str, str]], TestRun]:
     """Ready a workspace for one run of tests. Gives the function to call with the command, its limit and variables."""
-    env = python_env(workspace.task)
-    for packages in _package_folders(env.root) if env else ():
-        if not (start := packages / f"{PACKAGE}.pth").exists():  # it works whatever the command makes of PYTHONPATH
-            write_atomically(start, START_LINE)
-            start.chmod(0o644)
     report, folder = SignedReport(baseline), workspace.scratch / "reports"
     (folder / PACKAGE).mkdir(parents=True)
     for name, data in report.files().items():
         (folder / name).write_bytes(data)
 
     def run_command(command: str, timeout_s: float, variables: dict[str, str]) -> TestRun:
-        variables = variables | report.variables(workspace.inside(folder), workspace.inside(workspace.root))
+        variables = variables | {STARTUP_VARIABLE: START_LINE}
+        variables |= report.variables(workspace.inside(folder), workspace.inside(workspace.root))
         ran = workspace.run(command, timeout_s=timeout_s, env=variables, max_output=KEPT_OUTPUT)
         run = TestRun(timed_out=ran.timed_out, output=ran.output, seconds=ran.seconds, exit_code=ran.exit_code)
         return report.read(run, partial(_read_untrusted, folder))
 
     return run_command
-
-
-def _package_folders(env: Path) -> list[Path]:
-    return list(env.glob("lib/python*/site-packages"))
 
 
 def _read_untrusted(folder: Path, name: str) -> bytes | None:

@@ -25,7 +25,7 @@ START_LINE = (
     f"folder and sys.version_info >= (3, 5) and {PACKAGE!r} not in sys.modules "
     f"and (sys.path.append(folder), __import__({PACKAGE!r}).start())\n"
 )
-"""What each Python must run as it starts. It is one line, so that it can be a `.pth` file."""
+"""What each Python must run as it starts."""
 
 _SITECUSTOMIZE = f"""{START_LINE}
 # Python imports only the first module of this name, so run the one that this hides.
@@ -42,7 +42,8 @@ class SignedReport:
     """How a place that runs tests learns their results, whichever framework runs them.
 
     Write `files()` to a folder that the tests can write to, and run the command with `variables()`. Each Python must
-    run `START_LINE`: put the folder on PYTHONPATH, or the line in a `.pth` file. Once all has stopped, call `read`.
+    run `START_LINE`: put the folder on PYTHONPATH, or have its environment run the line. Once all has stopped, call
+    `read`.
 
     Each Python takes one key. A patch's run gets only as many as the trusted run needed, since the patched code could
     read a spare.

@@ -54,12 +54,15 @@ _NO_SITECUSTOMIZE = (
     "found and os.path.dirname(found.origin or '') == os.path.dirname(os.__file__) "
     "and sys.modules.update(sitecustomize=None)\n"
 )
+STARTUP_VARIABLE = "DARL_STARTUP"
+"""Holds code that each Python of an environment runs as it starts, whatever a command makes of PYTHONPATH."""
+_STARTUP = f"import os; exec(os.environ.get({STARTUP_VARIABLE!r}, ''), {{}})\n"
 _NO_WHEEL = re.compile(r"usable wheels|no wheels|building from source is disabled|--no-build", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class PythonEnv:
-    """A built virtual environment in the cache."""
+    """A virtual environment in the cache. It never changes once built, since a chroot keeps a copy of it."""
 
     root: Path
     readable: tuple[Path, ...]
@@ -148,7 +151,7 @@ def _build(draft: Path, python: Path, requirements: list[str], project: str | No
         run("install its requirements", uv, "pip", "install", "-q", *flags, "--", *requirements)
         excludes.unlink()
     run(f"run {python}", python, "-ISc", _COMPILE, packages)
-    for path, text in ((packages / "darl_site.pth", _NO_SITECUSTOMIZE), (draft / _PREFIXES_FILE, prefixes)):
+    for path, text in {packages / "darl.pth": _NO_SITECUSTOMIZE + _STARTUP, draft / _PREFIXES_FILE: prefixes}.items():
         path.write_text(text)  # only now, as a wheel can write any file of the environment
         path.chmod(0o644)
 
