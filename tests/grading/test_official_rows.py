@@ -153,6 +153,6 @@ def test_a_django_row_is_played_as_in_a_kernel_on_a_python_that_is_fetched(monke
     ]
     [episode] = play_turns(make_env(config, Sandbox(config.sandbox)), row, turns)
     assert "Run tests with: python tests/runtests.py" in episode.prompt[-1].content
-    assert episode.turns[0].observation.startswith("Python 3.6.") and "\nOK\n" in episode.turns[0].observation
+    assert episode.turns[0].observation.startswith("Python 3.6.") and episode.turns[0].observation.endswith("\nOK")
     assert episode.resolved, episode.verdict
     assert "pythons-v1" in str(python_env(row).readable[1])
