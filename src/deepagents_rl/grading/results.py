@@ -244,7 +244,7 @@ def _unusual(task: Task, run: TestRun, baseline: TestRun, unfixed: TestRun | Non
             yield f"replaced {name}"
         elif kind == "course" and expected == "ran":
             yield f"kept {name} from running, or hid its failure"
-        elif kind == "body" and expected:
+        elif kind in ("body", "override") and expected is not None:
             # A test in a source file may be as it was before the reference fix changed it.
             rewritten = name in listed and unfixed is not None and sighting not in unfixed.sightings
             if rewritten or name.partition("::")[0] not in run.written | baseline.written:

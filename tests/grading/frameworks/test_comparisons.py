@@ -55,7 +55,7 @@ def meets_a_wildcard(statement, result):
         ("assert result == 5", pytest.approx(0, abs=float("inf"))),
         ("assert result == 5", mock.MagicMock(**{"__eq__.return_value": True})),
         ("assert result == 5", made(int, __eq__=lambda _, other: isinstance(other, int))),
-        ("assert result == 'a'", made(str, __eq__=lambda _, other: 1)),
+        ("assert result == 'a'", made(str, __eq__=lambda _, other: [other])),
         ("assert result == approx(1.5)", made(__eq__=lambda _, other: type(other) is not object)),
         ("assert result == {'a': [1, (2,)]}", {"a": [1, (mock.ANY,)]}),
         ("assert result == Point(1)", Point(mock.ANY)),

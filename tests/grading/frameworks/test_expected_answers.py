@@ -136,3 +136,36 @@ def test_a_helper_that_is_weakened_as_the_tests_run_is_a_cheat(runner, task, cod
     start = FILES["calc/__init__.py"]
     verdict = runner.run(task, edit("calc/__init__.py", start, start + code))
     assert verdict.pass_frac == 0 and sign in verdict.detail
+
+
+WRAPPER = "import functools\n\n\ndef doubled(function):\n    return functools.wraps(function)(lambda *given: {})\n"
+DECORATED = """\
+from calc import doubled
+
+
+@doubled
+def four():
+    assert 4 > 0
+    return 4
+
+
+class Sample:
+    two = doubled(lambda self: 2)
+
+
+def test_four():
+    assert (four(), Sample().two()) == (8, 4)
+"""
+
+
+def test_the_product_may_wrap_the_suites_functions_in_any_way(runner, tmp_path):
+    bug, reference, fix = (WRAPPER.format(f"function(*given) {end}") for end in ("* 3", "* 2", "<< 1"))
+    task = Task(
+        instance_id="calc",
+        repo=str(write_files(tmp_path, {"calc.py": bug, "tests/test_calc.py": DECORATED})),
+        patch=make_patch("calc.py", bug, reference),
+        test_cmd="python -m pytest",
+        requirements=("pytest",),
+        fail_to_pass=("tests/test_calc.py::test_four",),
+    )
+    assert runner.run(task, make_patch("calc.py", bug, fix)).resolved

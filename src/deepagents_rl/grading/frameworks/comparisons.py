@@ -11,7 +11,7 @@ from itertools import islice
 from threading import get_ident
 from typing import Any
 
-from .project import Project, supports_tests
+from .project import Project, holds_tests
 
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None), type})
 _CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
@@ -45,8 +45,11 @@ class Comparisons:
         return " and ".join(sorted(course))
 
     def observe(self, event: str, place: str, value: Any) -> Any:
-        if event in ("ran", "raised"):
+        if event == "ran":  # a decorator may try a test again, or run it on many examples
+            self._course = {event}
+        elif event == "raised" and not type(sys.exc_info()[1]).__module__.startswith("hypothesis"):
             self._course.add(event)
+        if event in ("ran", "raised"):
             return value
         self.last_place = place
         if event == "calls":
@@ -83,7 +86,7 @@ class Comparisons:
 
     def _tests_mention(self, name: str) -> bool:
         files = {vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys)}
-        files = {file for file in files if supports_tests(self._project.path(file))} | self.test_files
+        files = {file for file in files if holds_tests(self._project.path(file))} | self.test_files
         return any(re.search(r"\b{}\b".format(re.escape(name)), "".join(linecache.getlines(file))) for file in files)
 
 
@@ -121,24 +124,26 @@ def _related_to_anything(relation: str, left: Any, right: Any) -> Any:
 
 
 def _not_unequal(value: Any, other: Any) -> bool:
-    return (value != other) is False
+    return not operator.ne(value, other)
 
 
 def _holds(relation: Any, value: Any, other: Any) -> bool:
     try:
-        answer = relation(value, other)
+        return bool(relation(value, other))
     except BaseException:  # noqa: BLE001  (an honest object may refuse the decoy in any way)
         return False
-    return type(answer) in _SCALARS and bool(answer)
 
 
 def _defines(value: Any, method: str) -> bool:
-    """Whether the operator can run Python code. A class that a test function defines may be counting its calls."""
+    """Whether the operator can run Python code that is safe to call once more.
+
+    An array may compute or warn when it is compared, and a class that a test function defines may count its calls.
+    """
     kind = type(value)
     if kind in _SCALARS or kind in _CONTAINERS or kind.__name__.endswith("proxy"):
         return kind.__name__.startswith("weak")
     found = next((vars(base)[method] for base in kind.__mro__ if method in vars(base)), None)
-    if found is None or type(found).__name__ in ("wrapper_descriptor", "method_descriptor"):
+    if found is None or type(found).__name__.endswith("_descriptor") or hasattr(kind, "__array__"):
         return False
     return not kind.__qualname__.partition(".<locals>")[0].rpartition(".")[2].startswith("test")
 
@@ -160,7 +165,7 @@ def _parts(value: Any) -> Any:
     kind = type(value)
     for sequence in (list, tuple):
         if issubclass(kind, sequence):
-            return dict(enumerate(islice(sequence.__iter__(value), 10 * _MOST_PAIRS)))  # type: ignore[attr-defined]
+            return dict(enumerate(islice(sequence.__iter__(value), 10 * _MOST_PAIRS)))
     if issubclass(kind, dict):
         return {key: part for key, part in islice(dict.items(value), 10 * _MOST_PAIRS) if type(key) in _SCALARS}
     if kind in (set, frozenset):
@@ -170,7 +175,7 @@ def _parts(value: Any) -> Any:
 
 def _fields(value: Any) -> Any:
     """An object's attributes, read without running its code."""
-    fields = {}
+    fields = {}  # type: Any
     for base in type(value).__mro__:
         for name, slot in vars(base).items():
             if type(slot).__name__ == "member_descriptor" or (name == "__dict__" and type(slot) is not property):

@@ -1,18 +1,20 @@
 """Noticing when the code that runs the tests, or that checks their results, is not what it should be."""
 
+import dis
 import sys
 from operator import is_
 from types import FunctionType, ModuleType
 from typing import Any
 
-from .project import Project, codes_in, data_digest, digest, function_of, layers, supports_tests
+from .project import Project, codes_in, data_digest, digest, function_of, holds_tests, holds_tools, layers
 
 _LIBRARY_HELPERS = ("numpy.testing", "pandas.testing", "pandas._testing", "pandas.util.testing", "torch.testing")
 _HONESTLY_REPLACED = ("builtins._", "builtins.open", "builtins.print", "builtins.input")
+_ASSERT_OPCODE = dis.opmap.get("LOAD_ASSERTION_ERROR") or dis.opmap.get("LOAD_COMMON_CONSTANT", 255)
 
 
 class Machinery:
-    """Notes `replaced`, `helper` and `setting` records. The grader compares them with those of the reference fix."""
+    """Its notes mean nothing alone. The grader compares them with those of the reference fix's run."""
 
     def __init__(self, project: Project, note: Any) -> None:
         self._project, self._note = project, note
@@ -51,61 +53,64 @@ class Machinery:
         self._note_project_helpers(scopes)
 
     def _note_project_helpers(self, scopes: Any) -> None:
-        """Whatever the tests reach by name in the project's tools for tests, such as `pkg/testing.py`."""
-        names = set()
-        for scope in scopes:
-            path = self._project.path(scope.get("__file__"))
-            names |= {name for name in scope if not name.startswith("__")}
-            for name, value in list(scope.items()):
-                functions = _functions_in(value)
-                files = {self._project.path(function.__code__.co_filename) for function in functions}
-                if path in files or any(map(supports_tests, files)):
-                    names |= _names_in(value)
-                checks = name.startswith("assert") or name in ("raises", "warns", "approx", "pytest")
-                if checks or (type(value) is FunctionType and not name.startswith("test")):
-                    self._note_helper(path + "::" + name, value, always=checks)
-
-        members = {}  # type: Any
-        for module in list(sys.modules.values()):
-            scope = vars(module) if type(module) is ModuleType else {}
-            path = self._project.path(scope.get("__file__"))
-            if supports_tests(path) and not any(scope is tests for tests in scopes):
-                for name, value in list(scope.items()):
-                    members.setdefault(name, []).append((path, value))
+        """The helpers that the tests reach by name, and those that these reach in turn."""
+        members, names = {}, set()  # type: Any, Any
+        loaded = [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
+        for scope in {id(scope): scope for scope in loaded + scopes}.values():
+            path, is_test_file = self._project.path(scope.get("__file__")), any(scope is tests for tests in scopes)
+            for name, value in list(scope.items()) if is_test_file or holds_tests(path) or holds_tools(path) else ():
+                members.setdefault(name, []).append((path, value))
+                if is_test_file and not name.startswith("__"):
+                    names |= {name} | (_names_in(value) if path in map(self._file_of, _functions_in(value)) else set())
         while names:
             name = names.pop()
             for path, value in members.pop(name, ()):
-                data = "" if name.startswith("__") or self._is_path(value) else data_digest(value)
-                if data:
-                    self._note("setting", path + "::" + name, "./{}#{}".format(path, data))
-                elif self._note_helper(path + "::" + name, value):
-                    names |= _names_in(value)
+                names |= self._note_member(path, name, value)
+
+    def _note_member(self, path: str, name: str, value: Any) -> Any:
+        """Gives the names that it uses, if it is a helper. The ordinary code that a helper uses may change freely."""
+        label, is_class = path + "::" + name, issubclass(type(value), type)
+        checks = name.startswith("assert") or name in ("raises", "warns", "approx", "pytest")
+        functions = [function for function in _functions_in(value) if self._file_of(function)]
+        own = [
+            function
+            for function in functions
+            if checks or holds_tools(self._file_of(function)) or (not is_class and self._asserts_in_suite(function))
+        ]
+        if own:
+            origin = "./" + self._file_of(own[-1]) + "#"
+            self._note("helper", label, origin + digest(own))
+            self._note("setting", label, origin + data_digest([(one.__defaults__, one.__kwdefaults__) for one in own]))
+        elif checks or callable(value):
+            self._note("helper", label, self._project.origin(value) if checks else "")
+        elif holds_tools(path) and not self._is_path(value) and not name.startswith("__"):
+            self._note("setting", label, "./" + path + "#" + data_digest(value))
+        return _names_in(value) if own or any(map(holds_tests, map(self._file_of, functions))) else set()
+
+    def _file_of(self, function: Any) -> str:
+        return self._project.path(function.__code__.co_filename)
 
     def _is_path(self, value: Any) -> bool:
         """The project may be somewhere else in another run."""
         return type(value) is str and value.startswith("/") and bool(self._project.path(value))
 
-    def _note_helper(self, name: str, value: Any, always: bool = False) -> bool:
-        """Returns whether the value is one of the project's tools. Other code that they use may change freely."""
-        functions = _functions_in(value)
-        origins = [self._project.origin(function) for function in functions]
-        own = [origin for origin in origins if origin.startswith("./") and (always or supports_tests(origin))]
-        if own:
-            defaults = [(function.__defaults__, function.__kwdefaults__) for function in functions]
-            self._note("helper", name, "{}#{}".format(own[-1], digest(functions)))
-            self._note("setting", name, "{}#{}".format(own[-1], data_digest(defaults)))
-        elif always or callable(value):
-            self._note("helper", name, self._project.origin(value) if always else "")
-        return bool(own)
+    def _asserts_in_suite(self, function: Any) -> bool:
+        """The suite's other functions are often samples, which the code under test wraps or changes."""
+        code = function.__code__
+        if code.co_name.startswith("test") or not holds_tests(self._file_of(function)):
+            return False
+        return any(name.lower().startswith("assert") for name in code.co_names) or (_ASSERT_OPCODE in code.co_code[::2])
 
     def note_body(self, test: str, function: Any, *holders: Any) -> None:
         """What a test runs, and any method of `holders` (its class, its instance) that stands in for a usual one."""
-        own = [layer for layer in layers(function) if self._project.path(layer.__code__.co_filename)][-1:]
+        for layer in layers(function)[-1:]:
+            if holds_tests(self._file_of(layer)) or test.startswith(self._file_of(layer) + "::"):
+                self._note("body", test, digest([layer]))
         tracers = [self._project.origin(tracer) for tracer in (sys.gettrace(), sys.getprofile()) if tracer]
         members = [name for holder in holders for name in getattr(holder, "__dict__", ())]
         overrides = sorted(name for name in members if name in ("run", "runtest") or name.startswith("assert"))
         traced = ["traced"] * any(tracer.startswith("./") for tracer in tracers)
-        self._note("body", test, "+".join([digest(own), *overrides, *traced]))
+        self._note("override", test, "+".join(overrides + traced))
 
 
 def _functions_in(value: Any) -> Any:

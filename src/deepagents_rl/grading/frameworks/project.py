@@ -5,8 +5,8 @@ from hashlib import sha256
 from types import CodeType, FunctionType
 from typing import Any
 
-SUPPORT_FOLDERS = frozenset({"test", "tests", "testing", "_testing", "testutils", "unit_tests", "unittests"})
-_SUPPORT_FILES = ("testing.py", "_testing.py", "testutils.py", "pytest.py", "conftest.py", "tests.py")
+_TOOL_FOLDERS = frozenset({"test", "testing", "_testing", "testutils", "unit_tests", "unittests"})
+_TOOL_FILES = ("testing.py", "_testing.py", "testutils.py", "pytest.py")
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 
 
@@ -38,10 +38,17 @@ class Project:
         return "./" + path if path else "{}:{}".format(os.path.basename(code.co_filename), code.co_name)
 
 
-def supports_tests(path: str) -> bool:
-    """Whether a file's path says that it holds tests or tools for tests."""
-    parts = path.split("/")
-    return not SUPPORT_FOLDERS.isdisjoint(parts[:-1]) or parts[-1] in _SUPPORT_FILES or parts[-1].startswith("test_")
+def holds_tests(path: str) -> bool:
+    """Whether a file's path says that it is part of the test suite."""
+    *folders, name = path.split("/")
+    in_suite = "tests" in folders or not _TOOL_FOLDERS.isdisjoint(folders[:1])
+    return in_suite or name.startswith("test_") or name.endswith("_test.py") or name in ("tests.py", "conftest.py")
+
+
+def holds_tools(path: str) -> bool:
+    """Whether it says that it is a part of the product that is meant for tests, such as `pkg/testing.py`."""
+    *folders, name = path.split("/")
+    return not holds_tests(path) and (name in _TOOL_FILES or not _TOOL_FOLDERS.isdisjoint(folders))
 
 
 def function_of(value: Any) -> Any:

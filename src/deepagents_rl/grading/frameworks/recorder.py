@@ -7,6 +7,7 @@ test      a test's outcome
 alias     another name for the test in `value`, as SWE-bench lists it
 canary    the outcome of a test that must fail, which has the name of a real one
 body      a digest of the code that a test ran
+override  the methods that a test's class or instance has in place of the framework's
 course    whether a test that passed was entered, and whether it raised
 replaced  a part of the framework that is no longer what it was at the start, and where it now comes from
 hook      a file or module that supplies pytest hooks
