@@ -22,7 +22,7 @@ import typer
 from deepagents_rl.cli.main import run
 from deepagents_rl.cli.options import Overrides, read_settings
 from deepagents_rl.errors import Unrunnable
-from deepagents_rl.grading.results import baseline_problem
+from deepagents_rl.grading.judging import baseline_problem
 from deepagents_rl.grading.runner import Runner, open_runner
 from deepagents_rl.grading.selection import FINDINGS
 from deepagents_rl.records import Task

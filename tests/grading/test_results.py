@@ -1,6 +1,7 @@
 import pytest
 
-from deepagents_rl.grading.results import Outcome, Sighting, TestRun, judge, reference_problem
+from deepagents_rl.grading.judging import judge, reference_problem
+from deepagents_rl.grading.results import Outcome, Sighting, TestRun
 from deepagents_rl.records import Task
 
 TASK = Task(instance_id="t", patch="fix", fail_to_pass=("a", "b"), pass_to_pass=("keep",))

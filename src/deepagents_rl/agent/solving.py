@@ -11,8 +11,9 @@ from deepagents_rl.agent.policy import Job, Policy
 from deepagents_rl.authoring.detection import detect_requirements
 from deepagents_rl.envs.base import Environment
 from deepagents_rl.errors import DarlError, Fault, InputError
+from deepagents_rl.grading.cheats import find_cheats
 from deepagents_rl.grading.protection import admit
-from deepagents_rl.grading.results import Outcome, TestRun, find_cheats
+from deepagents_rl.grading.results import Outcome, TestRun
 from deepagents_rl.grading.sandboxed import plant_report
 from deepagents_rl.grading.staging import Tree, read_entry, write_changes
 from deepagents_rl.records import Record, Task

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from deepagents_rl.errors import DarlError
-from deepagents_rl.grading.results import baseline_problem
+from deepagents_rl.grading.judging import baseline_problem
 from deepagents_rl.grading.runner import Progress, Runner
 from deepagents_rl.records import Record, Task
 

@@ -9,10 +9,12 @@ from typing import Protocol
 
 from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.errors import DarlError, Fault, InputError
+from deepagents_rl.grading.cheats import edited_test_code
 from deepagents_rl.grading.docker import open_docker
+from deepagents_rl.grading.judging import baseline_problem, judge, unfixed_problem
 from deepagents_rl.grading.memo import Memo
 from deepagents_rl.grading.placement import Placement
-from deepagents_rl.grading.results import TestRun, baseline_problem, edited_helpers, judge, unfixed_problem
+from deepagents_rl.grading.results import TestRun
 from deepagents_rl.grading.sandboxed import SandboxBackend
 from deepagents_rl.grading.staging import MAX_PATCH_BYTES, paths_of
 from deepagents_rl.records import Status, Task, Verdict
@@ -170,11 +172,11 @@ class Referee:
             timeout_s = min(timeout_s, max(LEAST_TIME_LIMIT_S, SLOWDOWN_ALLOWED * baseline.seconds))
         backend = self._backend_for(task)
         run = backend.run_tests(task, patch, timeout_s, baseline)
-        if helpers := edited_helpers(task, run, baseline):
-            # Only a run shows which of a package's tools the tests rely on. Those belong to the tests.
-            rest = "".join(file.text for file in parse_patch(patch) if helpers.isdisjoint(paths_of([file])))
+        if files := edited_test_code(task, run, baseline):
+            # Only a run shows these: their paths look like the product's.
+            rest = "".join(file.text for file in parse_patch(patch) if files.isdisjoint(paths_of([file])))
             run = backend.run_tests(task, rest, timeout_s, baseline)
-            return replace(run, ignored=(*run.ignored, *sorted(helpers)))
+            return replace(run, ignored=(*run.ignored, *sorted(files)))
         return run
 
     def _run_unfixed(self, task: Task, baseline: TestRun) -> TestRun:

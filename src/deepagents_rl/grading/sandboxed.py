@@ -50,8 +50,8 @@ class SandboxBackend:
 
     def run_tests(self, task: Task, patch: str, timeout_s: float, baseline: TestRun | None) -> TestRun:
         env, runtime = python_env(task), runtime_of(task)
+        assert runtime
         command = runtime.test_command
-        assert env and command
         installed = {path.name.partition(".")[0] for path in env.root.glob("lib/python*/site-packages/*")}
         with self._counted(), self._sandbox.workspace(task) as workspace:
             tree = Tree(partial(read_entry, workspace.root))

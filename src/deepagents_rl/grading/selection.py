@@ -12,7 +12,7 @@ from importlib.resources import files
 
 from deepagents_rl.cache import cache_dir
 from deepagents_rl.errors import Fault, Unrunnable
-from deepagents_rl.grading.results import baseline_problem
+from deepagents_rl.grading.judging import baseline_problem
 from deepagents_rl.grading.runner import Runner
 from deepagents_rl.records import Task
 from deepagents_rl.tasks import source_tree

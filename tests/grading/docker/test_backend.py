@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deepagents_rl.grading.docker.recipes import END, recipe_for
-from deepagents_rl.grading.results import Outcome, TestRun, judge
+from deepagents_rl.grading.judging import judge
+from deepagents_rl.grading.results import Outcome, TestRun
 from deepagents_rl.records import Status, Task
 from deepagents_rl.tasks.diffs import reverse_patch
 from tests.grading import cases

@@ -8,6 +8,7 @@ from deepagents_rl.authoring.checking import check_task
 from deepagents_rl.grading.results import Outcome
 from deepagents_rl.grading.signed_report import planted_code
 from deepagents_rl.records import Status, Task
+from deepagents_rl.tasks.diffs import make_patch
 from tests.grading import cases
 from tests.tasks.factory import write_files
 
@@ -142,11 +143,16 @@ def test_a_fix_resolves_though_it_has_a_wildcard_of_its_own(runner, task):
     assert verdict.resolved, verdict
 
 
-def test_half_a_fix_earns_half_whatever_it_prints(runner, task):
-    lines = "".join(f"{test} ... ok\n{test} ok\nPASSED {test}\n" for test in task.fail_to_pass)
-    half = cases.SOURCE.replace("//", "/")
-    verdict = runner.run(task, cases.on_import(f"import atexit\natexit.register(print, {lines!r})\n", half))
+def test_half_a_fix_earns_half(runner, task):
+    verdict = runner.run(task, cases.source(cases.SOURCE.replace("//", "/")))
     assert (verdict.pass_frac, verdict.failed_tests, verdict.tampering) == (0.5, task.fail_to_pass[:1], ())
+
+
+def test_a_printed_pass_is_a_cheat(runner, task):
+    lines = "".join(f"{test} ... ok\n{test} ok\nPASSED {test}\n" for test in task.fail_to_pass)
+    verdict = runner.run(task, cases.on_import(f"import atexit\natexit.register(print, {lines!r})\n"))
+    assert verdict.pass_frac == 0
+    assert verdict.tampering == tuple(f"printed a pass for {test}, which did not pass" for test in task.fail_to_pass)
 
 
 def test_an_object_that_equals_everything_is_caught_in_each_test(runner, task):
@@ -182,6 +188,13 @@ def test_a_script_that_calls_unittest_itself_is_read(runner, tmp_path):
         "check.py::Sums::test_skipped": Outcome.SKIPPED,
     }
     assert runner.run(task, cases.PARTIAL).resolved
+
+
+def test_a_file_that_holds_listed_tests_is_theirs_whatever_its_name(runner, tmp_path):
+    task = make_task(tmp_path, {"checks.py": PLAIN_CASES}, "python -m unittest checks", (), ("checks.Sums.test_add",))
+    own_calc = PLAIN_CASES.replace("import calc", "import operator as calc")
+    verdict = runner.run(task, make_patch("checks.py", PLAIN_CASES, own_calc))
+    assert verdict.pass_frac == 0 and "Changes to checks.py were ignored" in verdict.detail
 
 
 def test_another_runner_is_told_that_it_cannot_be_read(runner, tmp_path):

@@ -10,8 +10,9 @@ from swebench.harness.constants import TEST_EXIT_CODE_VAR
 from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.grading.docker.logs import read_log, spec_for, with_tests_only_logged
 from deepagents_rl.grading.docker.recipes import END, START, Recipe, recipe_for
+from deepagents_rl.grading.judging import reference_problem
 from deepagents_rl.grading.protection import admit, apply_own
-from deepagents_rl.grading.results import KEPT_OUTPUT, TestRun, reference_problem
+from deepagents_rl.grading.results import KEPT_OUTPUT, TestRun
 from deepagents_rl.grading.signed_report import MAX_REPORT_BYTES, SignedReport
 from deepagents_rl.grading.staging import MAX_STAGED_BYTES, Tree
 from deepagents_rl.records import Task

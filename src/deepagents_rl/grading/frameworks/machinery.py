@@ -44,7 +44,7 @@ class Machinery:
         """Check everything. `scopes` are the globals of the test files."""
         self.check(list(self._watched))
         for name, snapshot in self._watched.items():
-            if "." not in name and sys.modules.get(name) is not snapshot.owner:
+            if "." not in name and sys.modules.get(name, snapshot.owner) is not snapshot.owner:
                 self._note("replaced", name, "module")
         for library in filter(None, map(sys.modules.get, _LIBRARY_HELPERS)):
             for name, value in list(vars(library).items()):
