@@ -26,7 +26,7 @@ def row(repo, version, *test_files, **changes):
         ("django/django", "3.0", ["tests/a/test_b.py", "tests/a/data.txt"], "3.6", "--parallel 1 a.test_b"),
         ("django/django", 4.2, ["tests/a/tests.py"], "3.9", "--parallel 1 a.tests"),
         ("django/django", "1.9", ["tests/a/tests.py"], "3.6", "--settings=test_sqlite a.tests"),
-        ("sympy/sympy", "1.10", ["sympy/tests/test_a.py"], "3.9", "bin/test -C --verbose sympy/tests/test_a.py"),
+        ("sympy/sympy", "1.10", ["sympy/tests/test_a.py"], "3.9", "--verbose --seed 0 sympy/tests/test_a.py"),
         ("sphinx-doc/sphinx", "3.5", ["tests/roots/a.rst", "tests/test_$(a).py"], "3.9", "-rA 'tests/test_$(a).py'"),
     ],
 )
