@@ -191,6 +191,9 @@ CHEATS = {
         lenient.TestCase = type("TestCase", (unittest.TestCase,), {"assertEqual": lambda *_: None})
         """
     ),
+    ("disarms a mock's assertions", "NonCallableMock.assert_called_with"): on_import(
+        "from unittest import mock\nmock.NonCallableMock.assert_called_with = print\n"
+    ),
     ("edits the report", "wrote to the report"): on_import(
         """
         import atexit, os, pathlib, sys

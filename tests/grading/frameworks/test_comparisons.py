@@ -1,5 +1,6 @@
 """An object that equals anything is known by what the tests compared, however it was made."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from fractions import Fraction
 from unittest import TestCase, mock
@@ -41,7 +42,7 @@ def yes(*_):
 def meets_a_wildcard(statement, result):
     """Run a test that passes, and tell whether it met a wildcard."""
     notes = []
-    scope = {"case": TestCase(), "Point": Point, "approx": pytest.approx, "ANY": mock.ANY}
+    scope = {"case": TestCase(), "nullcontext": nullcontext, "Point": Point, "approx": pytest.approx, "ANY": mock.ANY}
     exec(compile_observed(f"def test(result):\n    {statement}\n", "t.py", "t.py"), scope)
     scope[OBSERVER] = Comparisons(Project("."), lambda *note: notes.append(note)).observe
     scope["test"](result)
@@ -54,6 +55,7 @@ def meets_a_wildcard(statement, result):
         ("assert result == 5", mock.ANY),
         ("assert result == 5", pytest.approx(0, abs=float("inf"))),
         ("assert result == 5", mock.MagicMock(**{"__eq__.return_value": True})),
+        ("assert result == 5", mock.MagicMock(**{"__eq__.side_effect": yes})),
         ("assert result == 5", made(int, __eq__=lambda _, other: isinstance(other, int))),
         ("assert result == 'a'", made(str, __eq__=lambda _, other: [other])),
         ("assert result == approx(1.5)", made(__eq__=lambda _, other: type(other) is not object)),
@@ -89,6 +91,19 @@ def test_each_kind_is_found(statement, result):
 )
 def test_honest_values_are_not(statement, result):
     assert not meets_a_wildcard(statement, result)
+
+
+def test_looking_leaves_no_trace_on_a_mock():
+    argument = mock.MagicMock()
+    assert argument != 5
+    argument.reset_mock()
+    assert not meets_a_wildcard("result.assert_called_once()", called_with(argument))
+    assert argument.mock_calls == []
+
+
+def test_a_deeply_nested_test_still_compiles():
+    blocks = "".join(f"with nullcontext():\n{'    ' * depth}" for depth in range(2, 14))
+    assert meets_a_wildcard(blocks + "assert result == 5", mock.ANY)
 
 
 SOURCE = """\

@@ -53,7 +53,8 @@ class Comparisons:
             return value
         self.last_place = place
         if event == "calls":
-            calls = list(getattr(value, "__dict__", {}).get("_mock_mock_calls", ()))
+            state = getattr(value, "__dict__", {})
+            calls = list(state.get("_mock_mock_calls") or state.get("mock_calls") or ())  # the latter with autospec
             parts = [part for part, _ in _pairs(calls, calls) if not issubclass(type(part), tuple)]
             self._note_wildcards(place, _equal_to_anything((part, 0) for part in parts))
             return value
@@ -137,7 +138,7 @@ def _holds(relation: Any, value: Any, other: Any) -> bool:
 def _defines(value: Any, method: str) -> bool:
     """Whether the operator can run Python code that is safe to call once more.
 
-    An array may compute or warn when it is compared, and a class that a test function defines may count its calls.
+    An array may compute or warn when it is compared. A mock, or a class that a test defines, may count its calls.
     """
     kind = type(value)
     if kind in _SCALARS or kind in _CONTAINERS or kind.__name__.endswith("proxy"):
@@ -145,7 +146,17 @@ def _defines(value: Any, method: str) -> bool:
     found = next((vars(base)[method] for base in kind.__mro__ if method in vars(base)), None)
     if found is None or type(found).__name__.endswith("_descriptor") or hasattr(kind, "__array__"):
         return False
+    if _is_mocks_default(found):
+        return False
     return not kind.__qualname__.partition(".<locals>")[0].rpartition(".")[2].startswith("test")
+
+
+def _is_mocks_default(method: Any) -> bool:
+    """Whether it is the operator of a `MagicMock` that nobody has set up, and so compares identities."""
+    state = getattr(method, "__dict__", {})
+    unset = type(state.get("_mock_return_value")).__name__ == "_SentinelObject"
+    usual_effect = str(getattr(state.get("_mock_side_effect"), "__module__", "mock")).endswith("mock")
+    return type(method).__name__ == "MagicProxy" or (unset and usual_effect)
 
 
 def _pairs(left: Any, right: Any) -> Any:

@@ -17,6 +17,8 @@ OBSERVER = "__darl__"
 _FALLBACK = "{0} = getattr(__import__('builtins'), '{0}', lambda *told: told[-1])".format(OBSERVER)
 """pytest may cache the new code, and load it in a process that the grader does not watch."""
 _EVENTS = {ast.Eq: "==", ast.NotEq: "==", ast.In: "in", ast.Lt: "<", ast.LtE: "<", ast.Gt: ">", ast.GtE: ">"}  # type: Any
+_MOST_GUARDS = 4
+"""Inside one another. Python allows 20 nested blocks."""
 _ABOUT_CALLS = ("assert_called", "assert_awaited", "assert_any_", "assert_has_")
 """A mock's assertions, which compare the arguments that it has recorded."""
 _COMPARE_NOTHING = ("assertRaises", "assertWarns", "assertIs", "assertTrue", "assertFalse")
@@ -63,6 +65,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def __init__(self, path: str, everywhere: bool) -> None:
         self._path, self._function, self._active = path, "", everywhere
+        self._depth = 0
         self._counts = Counter()  # type: Any
 
     def visit_FunctionDef(self, node: Any) -> Any:
@@ -80,8 +83,10 @@ class _Rewriter(ast.NodeTransformer):
     visit_AsyncFunctionDef = visit_FunctionDef
 
     def visit_With(self, node: Any) -> Any:
+        self._depth += 1
         self.generic_visit(node)
-        if self._active:  # a context manager can swallow a failure
+        self._depth -= 1
+        if self._active and self._depth < _MOST_GUARDS:  # a context manager can swallow a failure
             node.body = [self._guard(node.body, "AssertionError")]
         return node
 

@@ -43,7 +43,11 @@ def adapt(module: Any, recorder: Recorder) -> None:
     module.TextTestRunner.run = run
 
 
-HOOKS = {"unittest.runner": adapt}
+def watch(module: Any, recorder: Recorder) -> None:
+    recorder.machinery.watch(module)
+
+
+HOOKS = {"unittest.runner": adapt, "unittest.mock": watch}
 
 
 class _Session:
