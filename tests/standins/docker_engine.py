@@ -1,7 +1,7 @@
 """The Docker Engine API's images on loopback, for what the tests' real engine cannot show.
 
 That is pulls and their errors, and the ways of other engines: Docker with the containerd store, Podman, rootless
-Docker, and an Arm machine. It records a request for a container, and refuses it.
+Docker, an Arm machine, and a frozen engine. It records a request for a container, and refuses it.
 """
 
 import base64
@@ -98,6 +98,10 @@ class DockerEngine(LoopbackServer):
             raise Refused(400, "NanoCPUs can not be set, as your kernel does not support CPU CFS scheduler")
         self.asked_for.append(request.json())
         raise Refused(501, "the stand-in runs no container")
+
+    @route("POST", rf"{V}/containers/\w+/exec")
+    def create_exec(self, request):
+        return {"Id": "command"}
 
     def _serve(self, wire):
         url = urlsplit(wire.path)

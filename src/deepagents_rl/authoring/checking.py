@@ -36,8 +36,8 @@ def check_task(runner: Runner, task: Task) -> TaskCheck:
     started = time.monotonic()
     try:
         runner.check(task)
+        after = _runs(runner, task, task.patch) if task.patch else []  # first, as it settles how Docker installs
         before = _runs(runner, task, "")
-        after = _runs(runner, task, task.patch) if task.patch else []
         problems = tuple(judge(task, before, after))
     except PatchError as error:
         problems = (Problem(kind="bad_patch", message=f"the reference fix does not apply: {error}"),)

@@ -8,11 +8,12 @@ import pytest
 from deepagents_rl.errors import Fault
 from deepagents_rl.sandbox.container import engine_answers
 from deepagents_rl.sandbox.container import images as module
-from deepagents_rl.sandbox.container.container import open_container
+from deepagents_rl.sandbox.container.container import Container, open_container
 from deepagents_rl.sandbox.container.engine import Engine, Limits
 from tests.standins.docker_engine import DockerEngine
 
 GB = 10**9
+LIMITS = Limits(memory=GB, cpus=2, processes=100, disk=GB, file_size=GB, lifetime_s=60)
 KINDS = ["docker", "containerd", "podman"]
 LIMITED = "toomanyrequests: You have reached your unauthenticated pull rate limit."
 
@@ -77,10 +78,10 @@ def test_the_budget_holds_and_is_used_beside_the_users_own_images(standin, kind)
     for number in range(10):
         standin.publish(f"theirs{number}", own=GB // 10, shared=2 * GB)
     standin.images |= standin.registry
-    use(*(standin.publish(f"ours{number}", own=GB // 2, shared=2 * GB) for number in range(20)), disk_gb=8)
+    use(*(standin.publish(f"ours{number}", own=GB // 2, shared=2 * GB) for number in range(12)), disk_gb=7)
     assert sum(name.startswith("theirs") for name in standin.images) == 10
     standin.images = {name: image for name, image in standin.images.items() if name.startswith("ours")}
-    assert 6 * GB < standin.bytes_used <= 8 * GB
+    assert 5 * GB < standin.bytes_used <= 7 * GB
 
 
 def test_a_name_that_the_user_has_since_rebuilt_is_not_evicted(standin):
@@ -153,11 +154,10 @@ def test_the_platform_is_named_on_arm(standin, caplog):
 
 def test_an_engine_with_no_cgroups_gets_a_request_that_it_takes_with_limits_that_it_keeps(standin):
     standin.has_cgroups = False
-    limits = Limits(memory=GB, cpus=2, processes=100, disk=GB, file_size=GB, lifetime_s=60)
     with (
         open_images() as images,
         pytest.raises(Fault, match="the stand-in runs no container"),
-        open_container(images, standin.publish("a"), limits),
+        open_container(images, standin.publish("a"), LIMITS),
     ):
         pass
     ulimits = {limit["Name"]: limit["Hard"] for limit in standin.asked_for[0]["HostConfig"]["Ulimits"]}
@@ -169,3 +169,10 @@ def test_an_engine_that_does_not_answer_is_named(standin):
     assert not engine_answers()
     with pytest.raises(Fault, match="docker info"):
         Engine()
+
+
+def test_a_frozen_engine_is_a_fault_and_no_timeout(standin):
+    with closing(Engine()) as engine, pytest.raises(Fault, match="docker info"):
+        standin.fail("start|kill", "hang")
+        engine.api.timeout = 0.5
+        Container(engine, "running", "a", LIMITS).execute(["true"], "/", 0.1, {})
