@@ -13,7 +13,7 @@ from deepagents_rl.sandbox.container.engine import Engine, Limits
 from tests.standins.docker_engine import DockerEngine
 
 GB = 10**9
-LIMITS = Limits(memory=GB, cpus=2, processes=100, disk=GB, file_size=GB, lifetime_s=60)
+LIMITS = Limits(memory=GB, cpus=2, processes=100, file_size=GB, lifetime_s=60)
 KINDS = ["docker", "containerd", "podman"]
 LIMITED = "toomanyrequests: You have reached your unauthenticated pull rate limit."
 
@@ -175,4 +175,4 @@ def test_a_frozen_engine_is_a_fault_and_no_timeout(standin):
     with closing(Engine()) as engine, pytest.raises(Fault, match="docker info"):
         standin.fail("start|kill", "hang")
         engine.api.timeout = 0.5
-        Container(engine, "running", "a", LIMITS).execute(["true"], "/", 0.1, {})
+        Container(engine, "running", "a").execute(["true"], "/", 0.1, {})

@@ -81,7 +81,7 @@ class DockerBackend:
             _write_changes(container, tree)
 
             env = _OFFLINE | (_WITH_THE_IMAGES_TOOLS if rebuild else {})
-            result = container.execute(["/bin/bash", f"{OURS}/eval.sh"], REPO, timeout_s, env)
+            result = container.execute(["/bin/bash", f"{OURS}/eval.sh"], REPO, timeout_s, env, max_size=MAX_DISK_BYTES)
             container.stop()  # nothing may change the reports while we read them
 
             def read_ours(name: str) -> bytes | None:
@@ -103,7 +103,6 @@ class DockerBackend:
             memory=int(self._config.memory_gb * 2**30),
             cpus=self._config.cpus,
             processes=MAX_PROCESSES,
-            disk=MAX_DISK_BYTES,
             file_size=MAX_FILE_BYTES,
             lifetime_s=int(timeout_s + SPARE_LIFETIME_S),
         )

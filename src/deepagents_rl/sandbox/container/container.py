@@ -52,7 +52,7 @@ class Execution:
 def open_container(images: Images, image: str, limits: Limits, hidden: Sequence[str] = ()) -> Iterator["Container"]:
     """A fresh, running container of an image, which is pulled if need be."""
     with images.use(image) as platform, images.engine.created(image, platform, limits, hidden) as identifier:
-        container = Container(images.engine, identifier, image, limits)
+        container = Container(images.engine, identifier, image)
         try:
             container.start()
             yield container
@@ -63,9 +63,8 @@ def open_container(images: Images, image: str, limits: Limits, hidden: Sequence[
 class Container:
     """It runs only while we hold its input open, so it stops as soon as our process dies, however that happens."""
 
-    def __init__(self, engine: Engine, identifier: str, image: str, limits: Limits) -> None:
+    def __init__(self, engine: Engine, identifier: str, image: str) -> None:
         self._engine, self._api, self._id, self._image = engine, engine.api, identifier, image
-        self._max_size = limits.disk
         self._input: Response | None = None
         self._stopped = False
 
@@ -147,14 +146,15 @@ class Container:
         *,
         user: str = "root",
         max_output: int = MAX_OUTPUT_BYTES,
+        max_size: int | None = None,
     ) -> Execution:
-        """Run a command. One that goes over the limit on time, output or disk takes the container with it."""
+        """Run a command. One that goes over the limit on time, output or `size` takes the container with it."""
         # The engine carries stdout and stderr apart, so a marker in one could overtake the results in the other.
         merged = ["/bin/bash", "-c", 'exec "$@" 2>&1', "-", *command]
         started = time.monotonic()
         with as_fault("run a command"):
             run = self._api.exec_create(self._id, merged, user=user, workdir=folder, environment=dict(env))["Id"]
-            with self._watched(timeout_s) as exceeded:
+            with self._watched(timeout_s, max_size) as exceeded:
                 output = self._output(run, timeout_s, max_output)
             seconds = time.monotonic() - started
             if len(output) > max_output:
@@ -182,13 +182,6 @@ class Container:
             about = self._engine.request("GET", f"/containers/{self._id}/json", params={"size": 1}).json()
         return int(about.get("SizeRw") or 0)
 
-    def is_over_disk_limit(self) -> bool:
-        return self.size() > self._max_size
-
-    def limit_growth(self, size: int) -> None:
-        """From now on it may grow by this many bytes."""
-        self._max_size = self.size() + size
-
     def ran_out_of_memory(self) -> bool:
         return self._has_had("oom")
 
@@ -201,19 +194,23 @@ class Container:
             return bool(self._engine.request("GET", "/events", params=query).content.strip())
 
     @contextmanager
-    def _watched(self, timeout_s: float) -> Iterator[list[str]]:
+    def _watched(self, timeout_s: float, max_size: int | None) -> Iterator[list[str]]:
         """Stop the container at the limit on time or disk, and name it. Docker's usual storage has no disk quota."""
         exceeded: list[str] = []
         done, deadline = threading.Event(), time.monotonic() + timeout_s
 
+        def is_full() -> bool:
+            with suppress(Fault):  # files may vanish while the engine counts them
+                return max_size is not None and self.size() > max_size
+            return False
+
         def watch() -> None:
             while not done.wait(min(DISK_CHECK_EVERY_S, deadline - time.monotonic())):
-                with suppress(Fault):  # files may vanish while the engine counts them
-                    limit = "time" if time.monotonic() >= deadline else "disk" if self.is_over_disk_limit() else None
-                    if limit and not done.is_set():
-                        exceeded.append(limit)
-                        self.stop()
-                        return
+                limit = "time" if time.monotonic() >= deadline else "disk" if is_full() else None
+                if limit and not done.is_set():
+                    exceeded.append(limit)
+                    self.stop()
+                    return
 
         threading.Thread(target=watch, daemon=True).start()
         try:

@@ -48,7 +48,6 @@ class Limits:
     memory: int
     cpus: float
     processes: int
-    disk: int
     file_size: int
     lifetime_s: int
 

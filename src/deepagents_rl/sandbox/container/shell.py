@@ -15,7 +15,7 @@ from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.errors import Fault
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox.commands import ENVIRONMENT, UNUSABLE_COMMAND, CommandResult, is_usable, with_limit_named
-from deepagents_rl.sandbox.container.container import KILLED, Container, Execution, open_container
+from deepagents_rl.sandbox.container.container import CHORE_TIMEOUT_S, KILLED, Container, Execution, open_container
 from deepagents_rl.sandbox.container.copies import CACHES, remove_other_copies
 from deepagents_rl.sandbox.container.engine import Limits
 from deepagents_rl.sandbox.container.images import Images
@@ -49,14 +49,14 @@ find . -type d -exec chown {NOBODY}:{NOBODY} {{}} +
 mkdir -p /root /tmp && chmod a+rx /root && chmod 1777 /tmp
 """
 """Leaves of the image's repository only what was built there, such as compiled modules."""
-_UNPACK = f"cd {REPO} && xargs -0 rm -rf -- < {OURS}/paths && tar -xf {OURS}/files --numeric-owner && rm {OURS}/files"
+_ENTER = f"PATH=/usr/bin:/bin && cd {REPO}"
+"""The image's own PATH may lead into the repository, where a command could leave a `tar` of its own."""
+_UNPACK = f"{_ENTER} && xargs -0 rm -rf -- < {OURS}/paths && tar -xf {OURS}/files --numeric-owner && rm {OURS}/files"
 _LIST = (
-    f"cd {REPO} && chmod 755 . && find . -mindepth 1 -name .git -prune -o "
+    f"{_ENTER} && chmod 755 . && find . -mindepth 1 -name .git -prune -o "
     r"-type d -printf '0 d %P\0' -o '(' -type f -o -type l ')' -printf '%s %i:%C@ %P\0' 2>/dev/null"
 )
-_PACK = (
-    f"cd {REPO} && tar -c --hard-dereference --no-recursion --null --verbatim-files-from -T {OURS}/paths 2>/dev/null"
-)
+_PACK = f"{_ENTER} && tar -c --hard-dereference --no-recursion --null --verbatim-files-from -T {OURS}/paths 2>/dev/null"
 
 Listing = dict[str, tuple[int, bytes]]
 """Each path in the container's repository, with its size and a mark that changes whenever it does."""
@@ -72,13 +72,13 @@ class ContainerShell:
             memory=config.memory_mb * 2**20,
             cpus=cpus,
             processes=config.max_processes,
-            disk=config.disk_mb * 2**20,
             file_size=config.disk_mb * 2**18,
             lifetime_s=_LIFETIME_S,
         )
         self._stack = ExitStack()
         self._container: Container | None = None
         self._running = self._interrupted = False
+        self._max_size = 0
         self._env: dict[str, str] = {}
         self._on_host: dict[str, Stamp] = {}
         self._inside: Listing = {}
@@ -125,11 +125,11 @@ class ContainerShell:
         self._send_changes(container)
         self._check_not_interrupted()
         argv, user = ["/bin/bash", "-c", command, "bash"], f"{NOBODY}:{NOBODY}"
-        result = container.execute(argv, REPO, timeout_s, self._env | dict(env), user=user)
+        result = container.execute(argv, REPO, timeout_s, self._env | dict(env), user=user, max_size=self._max_size)
         starved = result.exit_code == KILLED and not result.limit and container.ran_out_of_memory()
         container.stop()  # with whatever the command left running
         self._check_not_interrupted()
-        if container.is_over_disk_limit() or result.limit == "disk" or not self._fetch_changes(container):
+        if result.limit == "disk" or container.size() > self._max_size or not self._fetch_changes(container):
             self.close()
             return result, "disk", False
         return result, "memory" if starved else result.limit, True
@@ -140,7 +140,6 @@ class ContainerShell:
 
     def _open(self) -> Container:
         container = self._stack.enter_context(open_container(self._images, self._image, self._limits, CACHES))
-        container.limit_growth(2**62)  # our own copying does not count
         # Activating takes a second, and conda itself may depend on a copy of the project that is about to go.
         variables = container.chore(f"{{ {ACTIVATE}; }} >/dev/null 2>&1; env -0").decode(errors="replace")
         self._env = dict(pair.split("=", 1) for pair in variables.split("\0") if "=" in pair)
@@ -148,7 +147,7 @@ class ContainerShell:
         container.chore(f"{_CLEAR}set +e\n{remove_other_copies(self._task)}\ntrue")
         self._on_host = self._slot.changes().stamps
         self._send(container, scan(self._slot.repo, closed=()).stamps.keys() - {""}, replaced=())
-        container.limit_growth(self._limits.disk)
+        self._max_size = container.size() + self._config.disk_mb * 2**20
         self._container = container
         return container
 
@@ -172,14 +171,14 @@ class ContainerShell:
     def _fetch_changes(self, container: Container) -> bool:
         """Make the host's copy as the command left the container's. False, and no change, if that is too much."""
         container.start()
-        listing = container.execute(["/bin/bash", "-c", _LIST], "/", 300, {}, max_output=_MAX_LISTING_BYTES)
+        listing = container.execute(["/bin/bash", "-c", _LIST], "/", CHORE_TIMEOUT_S, {}, max_output=_MAX_LISTING_BYTES)
         if listing.exit_code:
             return False
         before, now = self._inside, _parsed(listing.data)
         changed = sorted(path for path, entry in now.items() if before.get(path) != entry)
         if (
             len(now) > len(before) + MAX_NEW_ENTRIES
-            or sum(now[path][0] for path in changed) > self._limits.disk
+            or sum(now[path][0] for path in changed) > self._limits.file_size
             or any(len(os.fsencode(path)) > MAX_PATH_LENGTH for path in changed)
         ):
             return False
@@ -188,7 +187,7 @@ class ContainerShell:
                 remove(self._slot.repo / path)
         if changed:
             container.bring({"paths": _joined(changed)})
-            self._unpack(container.chore(_PACK, 2 * self._limits.disk + 4096 * len(now) + 2**20), changed)
+            self._unpack(container.chore(_PACK, self._limits.file_size + 4096 * len(now) + 2**20), changed)
         self._inside, self._on_host = now, self._slot.changes().stamps
         return True
 
