@@ -11,7 +11,7 @@ import json
 import statistics
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -19,6 +19,7 @@ from typing import Annotated, Any
 
 import typer
 
+from deepagents_rl.authoring.parallel import in_order
 from deepagents_rl.cli.main import run
 from deepagents_rl.cli.options import Overrides, read_settings
 from deepagents_rl.errors import Unrunnable
@@ -81,12 +82,13 @@ def main(
     tasks = load_tasks(spec)
     out.touch()
     results = {row["instance_id"]: row for row in map(json.loads, out.read_text().splitlines())}
+    left, sandbox = [task for task in tasks if task.instance_id not in results], Sandbox(config.sandbox)
     with (
-        open_runner(config.grader, Sandbox(config.sandbox)) as runner,
-        ThreadPoolExecutor(config.grader.workers) as pool,
+        open_runner(config.grader, sandbox) as runner,
+        closing(in_order(partial(try_row, runner), left, config.grader.workers, sandbox)) as rows,
         out.open("a") as file,
     ):
-        for row in pool.map(partial(try_row, runner), [task for task in tasks if task.instance_id not in results]):
+        for row in rows:
             results[row["instance_id"]] = row
             print(json.dumps(row), file=file, flush=True)
     chosen = [results[task.instance_id] for task in tasks]
