@@ -1,3 +1,3 @@
 """Train a small open model into a better coding agent with GRPO."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -42,8 +42,8 @@ def select_runnable(runner: Runner, tasks: Sequence[Task], pool: Executor) -> li
         raise next(iter(refusals.values()))
     if refusals:
         by_reason = defaultdict(list)
-        for instance_id, refusal in refusals.items():
-            by_reason[refusal.reason].append(instance_id)
+        for instance_id, found in refusals.items():
+            by_reason[found.reason].append(instance_id)
         lines = "".join(f"\n  {len(ids)}, as {reason}: {', '.join(ids)}" for reason, ids in by_reason.items())
         log.warning("%d of %d tasks cannot run here, and are left out:%s", len(refusals), len(tasks), lines)
     return [task for task in tasks if task.instance_id not in refusals]

@@ -26,7 +26,7 @@ class Catalog:
             if first is not task and first.replace(split=None) != task.replace(split=None):
                 raise InputError(f"Two different tasks have the id {task.instance_id}. Rename one of them.")
         self._states: dict[str, TaskState] = {}
-        errors = []
+        errors: list[DarlError] = []
         for task in self.tasks.values():
             try:
                 runner.check(task)
