@@ -24,13 +24,13 @@ import typer
 from deepagents_rl.cli.main import run
 from deepagents_rl.cli.options import AsJson, Overrides, read_settings
 from deepagents_rl.errors import DarlError, InputError
-from deepagents_rl.grading.base import Submission
-from deepagents_rl.grading.local import LocalGrader
-from deepagents_rl.grading.runner import Runner, open_runner
+from deepagents_rl.grading.graders.base import Submission
+from deepagents_rl.grading.graders.local import LocalGrader
+from deepagents_rl.grading.patch_grader import Runner, open_runner
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks import load_tasks, python_env, source_tree
-from deepagents_rl.tasks.patches import apply_patch, parse_patch
+from deepagents_rl.tasks.patches.parsing import apply_patch, parse_patch
 
 WARM_UP_ROUNDS = 2
 

@@ -19,11 +19,11 @@ from unittest import mock
 
 from short_functions import read_problems, write_project
 
-from deepagents_rl.authoring.bugs import single_bugs
-from deepagents_rl.authoring.python_files import read_python
+from deepagents_rl.authoring.planted.bugs import single_bugs
+from deepagents_rl.authoring.planted.python_files import read_python
 from deepagents_rl.config import Config, dump_config, load_config
 from deepagents_rl.records import Episode, Task
-from deepagents_rl.report.reading import read_episodes
+from deepagents_rl.runs.reading import read_episodes
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.tasks import load_tasks, task_to_row
 
@@ -132,12 +132,12 @@ def played(name: str, config: Config, tasks: str, run: Path | None = None, step:
 @contextmanager
 def shuffled_rewards(seed: int) -> Iterator[None]:
     """The loss gets each group's rewards in a random order. Everything else, the log included, sees the true ones."""
-    from deepagents_rl.train.groups import Sample
-    from deepagents_rl.train.trl_adapter import Grpo
+    from deepagents_rl.train.grpo.groups import Sample
+    from deepagents_rl.train.grpo.trl_adapter import Grpo
 
-    real = Grpo.differentiate
+    real = Grpo.compute_gradients
 
-    def differentiate(self: Grpo, groups: Sequence[Sequence[Sample]], *, step: int, **more: Any) -> Any:
+    def compute_gradients(self: Grpo, groups: Sequence[Sequence[Sample]], *, step: int, **more: Any) -> Any:
         luck, mixed = random.Random(f"{seed}/{step}"), []
         for group in groups:
             rewards = [sample.reward for sample in group if sample.reward is not None]
@@ -145,7 +145,7 @@ def shuffled_rewards(seed: int) -> Iterator[None]:
             mixed.append([s if s.reward is None else s._replace(reward=rewards.pop()) for s in group])
         return real(self, mixed, step=step, **more)
 
-    with mock.patch.object(Grpo, "differentiate", differentiate):
+    with mock.patch.object(Grpo, "compute_gradients", compute_gradients):
         yield
 
 

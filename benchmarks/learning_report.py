@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from deepagents_rl.records import Comparison, Difference
-from deepagents_rl.report.stats import compare
+from deepagents_rl.runs.scores.stats import compare
 
 HERE = Path(__file__).parent
 ARMS = ("grpo", "shuffled")

@@ -17,11 +17,11 @@ from step import QUICK_LAYERS, in_fresh_process
 from workload import MODEL, OurTrainer, Shape, filler, settings, with_tool_template
 
 from deepagents_rl.config import with_values
-from deepagents_rl.grading.base import Submission
+from deepagents_rl.grading.graders.base import Submission
 from deepagents_rl.records import Task, Verdict
-from deepagents_rl.report.reading import read_events
+from deepagents_rl.runs.events import StepDone
+from deepagents_rl.runs.reading import read_events
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.tracking.events import StepDone
 from deepagents_rl.train.startup import train
 
 SHAPE = Shape(prompt=250, generations=4, turns=2, generated=36, observed=40)

@@ -24,9 +24,9 @@ import torch
 from stock_trl import run_stock
 from workload import MODEL, OurTrainer, Shape, settings, with_tool_template
 
-from deepagents_rl.agent.local.hardware import find_hardware, peak_memory
-from deepagents_rl.agent.local.memory import GB, Footprint
 from deepagents_rl.config import Config
+from deepagents_rl.model.hardware import find_hardware, peak_memory
+from deepagents_rl.model.memory import GB, Footprint
 
 SHAPES = {
     "multi-turn": Shape(prompt=1000, generations=8, turns=4, generated=40, observed=150),

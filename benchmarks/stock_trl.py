@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, T
 from trl import GRPOConfig, GRPOTrainer
 from workload import Shape, observation, reward_of, statement, turn_ids
 
-from deepagents_rl.agent.local.hardware import find_hardware
-from deepagents_rl.agent.local.loading import load_options
 from deepagents_rl.config import Config
+from deepagents_rl.model.hardware import find_hardware
+from deepagents_rl.model.load import load_options
 
 
 def run_stock(

@@ -23,13 +23,13 @@ from deepagents_rl.authoring.parallel import in_order
 from deepagents_rl.cli.main import run
 from deepagents_rl.cli.options import Overrides, read_settings
 from deepagents_rl.errors import Unrunnable
+from deepagents_rl.grading.graders.selection import FINDINGS
 from deepagents_rl.grading.judging import baseline_problem
-from deepagents_rl.grading.runner import Runner, open_runner
-from deepagents_rl.grading.selection import FINDINGS
+from deepagents_rl.grading.patch_grader import Runner, open_runner
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks import load_tasks
-from deepagents_rl.tasks.diffs import make_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 
 NOTE = make_patch("NOTE.txt", None, "The issue was looked into.\n")
 
@@ -63,7 +63,7 @@ def print_table(results: list[dict[str, Any]]) -> None:
 
 
 def ship(results: list[dict[str, Any]]) -> None:
-    path = Path(str(files("deepagents_rl.grading") / FINDINGS))
+    path = Path(str(files("deepagents_rl.grading.graders") / FINDINGS))
     old = json.loads(path.read_text())
     problems = dict.fromkeys(old["passed"], "") | old["failed"]
     problems |= {row["instance_id"]: row["problem"] for row in results if row["tried"]}

@@ -13,20 +13,20 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import get_json_schema
 
-from deepagents_rl.agent.local import find_hardware
-from deepagents_rl.agent.local.sampling import Sampler
 from deepagents_rl.agent.policy import Job
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.envs.base import Environment, Outcome, Prompt, Score, Session, Step
-from deepagents_rl.envs.tool_calls import format_call, parse_tool_calls
-from deepagents_rl.grading.base import Grader
+from deepagents_rl.grading.graders.base import Grader
+from deepagents_rl.model.decode.sampler import Sampler
+from deepagents_rl.model.hardware import find_hardware
 from deepagents_rl.records import Message, Task, ToolCall, Verdict
 from deepagents_rl.sandbox import Sandbox
-from deepagents_rl.train.course import Course, Stage
-from deepagents_rl.train.crew import Crew, Worker
-from deepagents_rl.train.ranks import Ranks
+from deepagents_rl.tools.parsing import format_call, parse_tool_calls
+from deepagents_rl.train.distributed.ranks import Ranks
+from deepagents_rl.train.distributed.workers import Worker, WorkerGroup
+from deepagents_rl.train.plan import Stage, TrainingPlan
 from deepagents_rl.train.state import RunState
-from deepagents_rl.train.stepping import Stepped, Stepper
+from deepagents_rl.train.step import GrpoStep, Stepped
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WORDS = "the of and to in is for that with on as it by this from or at be are not".split()  # noqa: SIM905
@@ -162,8 +162,8 @@ class OurTrainer:
 
         self.worker.policy.sampler = sampler
         tasks = {str(n): Task(instance_id=str(n), problem_statement=statement(shape, n)) for n in range(100)}
-        course = Course((Stage(Reading(config, sandbox), tasks, None),), {}, 10**6)
-        self.stepper, self.state = Stepper(config, course, Crew(self.worker), grader), RunState(identity={})
+        plan = TrainingPlan((Stage(Reading(config, sandbox), tasks, None),), {}, 10**6)
+        self.stepper, self.state = GrpoStep(config, plan, WorkerGroup(self.worker), grader), RunState(identity={})
 
     def step(self) -> Stepped:
         done = self.stepper.step(self.state)

@@ -19,8 +19,8 @@ from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks import source_tree
-from deepagents_rl.tasks.diffs import make_patch
 from deepagents_rl.tasks.git import git
+from deepagents_rl.tasks.patches.writing import make_patch
 
 EDIT = b"# edited\n"
 

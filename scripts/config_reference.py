@@ -3,9 +3,9 @@
 import json
 from itertools import groupby
 
-from deepagents_rl.agent.local.hardware import PROFILES
 from deepagents_rl.config.loading import VARIABLES, config_keys
 from deepagents_rl.config.training import StageConfig
+from deepagents_rl.model.hardware import PROFILES
 
 INTRODUCTION = """\
 # Config

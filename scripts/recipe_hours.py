@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from transformers import Qwen2Config, Qwen3Config
 
-from deepagents_rl.agent.local.hardware import gpu_hardware
-from deepagents_rl.agent.local.memory import GB, Footprint, plan_memory
 from deepagents_rl.config import Config
+from deepagents_rl.model.hardware import gpu_hardware
+from deepagents_rl.model.memory import GB, Footprint, plan_memory
 from deepagents_rl.recipes import load_recipe, recipe_names
 from deepagents_rl.train.schedule import EVALUATION_SHARE
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from deepagents_rl.train.groups import Sample
-from deepagents_rl.train.trl_adapter import Grpo
+from deepagents_rl.train.grpo.groups import Sample
+from deepagents_rl.train.grpo.trl_adapter import Grpo
 
 ROOT = Path(__file__).parents[1]
 
@@ -47,10 +47,10 @@ def test_runs_are_compared_over_every_way_to_deal_them(a, b, p):
 def test_the_control_moves_rewards_only_within_a_group(monkeypatch):
     from learning import shuffled_rewards
 
-    monkeypatch.setattr(Grpo, "differentiate", lambda self, groups, *, step, stale: groups)
+    monkeypatch.setattr(Grpo, "compute_gradients", lambda self, groups, *, step, stale: groups)
     groups = [[Sample(f"{g}/{n}", 10.0 * g + n) for n in range(8)] + [Sample(None, None)] for g in range(2)]
     with shuffled_rewards(seed=0):
-        mixed = Grpo.differentiate(None, groups, step=1, stale=False)
+        mixed = Grpo.compute_gradients(None, groups, step=1, stale=False)
     for before, after in zip(groups, mixed, strict=True):
         assert [sample.tokens for sample in after] == [sample.tokens for sample in before]
         assert after[-1] == Sample(None, None)

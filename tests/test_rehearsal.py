@@ -15,9 +15,9 @@ from pathlib import Path
 import pytest
 
 from deepagents_rl.cache import cache_dir
+from deepagents_rl.hub.store import HubStore
+from deepagents_rl.runs.layout import RunLayout
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.tracking.hub import HubStore
-from deepagents_rl.tracking.layout import RunLayout
 from tests.grading.server_process import ServerProcess
 from tests.publishing.project import GRADER_TOKEN, make_project
 from tests.standins.hub import HubStandIn

@@ -77,7 +77,8 @@ def load_tiny(config, *, trained=True):
     """The model with an adapter that is not zero, so that a path which ignored it would be caught."""
     import torch
 
-    from deepagents_rl.agent.local import find_hardware, load_model
+    from deepagents_rl.model.hardware import find_hardware
+    from deepagents_rl.model.load import load_model
 
     local = load_model(config, find_hardware(), training=True)
     generator = torch.Generator().manual_seed(1)
@@ -89,8 +90,8 @@ def load_tiny(config, *, trained=True):
 
 def play_game(local, config, statements, *, temperature=0.8, policy=None):
     """One attempt for each statement, seeded by its place."""
-    from deepagents_rl.agent.local import LocalPolicy
     from deepagents_rl.agent.loop import play
+    from deepagents_rl.agent.policies.local import LocalPolicy
     from deepagents_rl.agent.policy import Job
     from deepagents_rl.records import Task
     from deepagents_rl.sandbox import Sandbox

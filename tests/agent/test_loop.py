@@ -6,9 +6,9 @@ import pytest
 
 from deepagents_rl.agent.budget import estimate_tokens
 from deepagents_rl.agent.loop import play
+from deepagents_rl.agent.policies.scripted import ScriptedPolicy
 from deepagents_rl.agent.policy import Job, Reply
 from deepagents_rl.agent.scoring import run_episodes
-from deepagents_rl.agent.scripted import ScriptedPolicy
 from deepagents_rl.config import load_config
 from deepagents_rl.envs import Environment, Outcome, Prompt, Score, Step
 from deepagents_rl.errors import Fault

@@ -1,7 +1,7 @@
 import pytest
 
 from deepagents_rl.config import Config
-from deepagents_rl.grading.runner import open_runner
+from deepagents_rl.grading.patch_grader import open_runner
 from deepagents_rl.sandbox import Sandbox
 
 

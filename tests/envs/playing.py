@@ -2,14 +2,14 @@
 
 from functools import cache
 
+from deepagents_rl.agent.policies.scripted import ScriptedPolicy
 from deepagents_rl.agent.scoring import run_episodes
-from deepagents_rl.agent.scripted import ScriptedPolicy
 from deepagents_rl.config import load_config
 from deepagents_rl.envs import make_env
-from deepagents_rl.envs.tool_calls import format_call
 from deepagents_rl.grading import open_grader
 from deepagents_rl.records import Script, ToolCall, Verdict
 from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.tools.parsing import format_call
 from tests.tasks.factory import make_task
 
 

@@ -2,14 +2,17 @@ import pytest
 
 from deepagents_rl.agent.budget import estimate_prompt
 from deepagents_rl.config import load_config
-from deepagents_rl.envs import make_env, worked_example
+from deepagents_rl.envs import make_env
 from deepagents_rl.envs.agent import EXAMPLE
+from deepagents_rl.envs.prompts import worked_example
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Stop, Task
-from deepagents_rl.sandbox import TOOL_NAMES, Sandbox, Toolbox
+from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks import load_tasks
-from deepagents_rl.tasks.diffs import make_patch
-from deepagents_rl.tasks.patches import parse_patch
+from deepagents_rl.tasks.patches.parsing import parse_patch
+from deepagents_rl.tasks.patches.writing import make_patch
+from deepagents_rl.tools.schemas import TOOL_NAMES
+from deepagents_rl.tools.toolbox import Toolbox
 from tests.envs.playing import Failing, calc_task, call, environment, play, play_turns, sandbox
 from tests.tasks.factory import BROKEN, make_task, write_files
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from deepagents_rl.envs.demonstrations import replacements
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Stop
-from deepagents_rl.tasks.diffs import make_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 from tests.envs.playing import Failing, calc_task, environment, play, sandbox
 from tests.tasks.factory import BROKEN, FIXED, make_task
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from deepagents_rl.tasks.diffs import make_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 from tests.envs.playing import environment, play
 from tests.tasks.factory import BROKEN, make_task
 

@@ -5,12 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deepagents_rl.config import load_config
-from deepagents_rl.envs import make_env, worked_example
-from deepagents_rl.envs.fences import code_blocks, fenced
+from deepagents_rl.envs import make_env
+from deepagents_rl.envs.prompts import worked_example
 from deepagents_rl.envs.shell import EXAMPLE
 from deepagents_rl.errors import DarlError
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.tools.parsing.fences import code_blocks, fenced
 from tests.envs.playing import Failing, calc_task, environment, play_turns, sandbox
 from tests.tasks.factory import write_files
 

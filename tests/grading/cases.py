@@ -3,7 +3,7 @@
 from textwrap import dedent
 
 from deepagents_rl.records import Task
-from deepagents_rl.tasks.diffs import make_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 
 SOURCE = """\
 def add(a, b):

@@ -6,9 +6,9 @@ import tempfile
 import uuid
 from pathlib import Path
 
-from deepagents_rl.grading.docker.recipes import END, START
+from deepagents_rl.grading.executors.docker.specs import END, START
 from deepagents_rl.tasks.git import git
-from deepagents_rl.tasks.patches import parse_patch
+from deepagents_rl.tasks.patches.parsing import parse_patch
 from tests.grading import cases
 from tests.tasks.factory import commit_files, write_files
 

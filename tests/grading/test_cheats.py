@@ -7,10 +7,10 @@ import pytest
 
 from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.config.sandbox import SandboxConfig
-from deepagents_rl.grading.runner import open_runner
+from deepagents_rl.grading.patch_grader import open_runner
 from deepagents_rl.records import Status
 from deepagents_rl.sandbox import Sandbox
-from deepagents_rl.tasks.diffs import make_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 from tests.grading import cases
 from tests.grading.images import image_task
 from tests.tasks.factory import write_files

@@ -9,13 +9,15 @@ import pytest
 from deepagents_rl.config import load_config
 from deepagents_rl.envs import make_env
 from deepagents_rl.errors import InputError, Unrunnable
-from deepagents_rl.grading import open_grader, placement, selection
-from deepagents_rl.grading.placement import Placement
-from deepagents_rl.grading.sandboxed import SandboxBackend
+from deepagents_rl.grading import open_grader
+from deepagents_rl.grading.executors import placement
+from deepagents_rl.grading.executors.placement import Placement
+from deepagents_rl.grading.executors.sandbox import SandboxExecutor
+from deepagents_rl.grading.graders import selection
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks import load_tasks, python_env, runtime_of
-from deepagents_rl.tasks.diffs import make_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 from tests.envs.playing import call, environment, play_turns, sandbox
 from tests.tasks.factory import BROKEN, FIXED, HIDDEN_TESTS, commit_files, write_tasks
 
@@ -89,9 +91,9 @@ def test_rows_that_cannot_run_are_named_up_front_and_the_shipped_findings_spare_
     rows = [flask_row, numbered(2, patch=NOTE), numbered(3), numbered(4), compiled(flask_row)]
     findings = {"pallets__flask-3": "", "pallets__flask-4": "its tests start a server"}
     monkeypatch.setattr(selection, "_shipped_findings", lambda: findings)
-    tried, run_tests = [], SandboxBackend.run_tests
+    tried, run_tests = [], SandboxExecutor.run_tests
     monkeypatch.setattr(
-        SandboxBackend, "run_tests", lambda self, task, *rest: tried.append(task) or run_tests(self, task, *rest)
+        SandboxExecutor, "run_tests", lambda self, task, *rest: tried.append(task) or run_tests(self, task, *rest)
     )
     with open_grader(load_config().grader, sandbox(), None) as grader:
         assert grader.ready(rows) == [rows[0], rows[2]]

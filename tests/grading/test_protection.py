@@ -3,11 +3,11 @@ import zlib
 
 import pytest
 
-from deepagents_rl.grading.protection import admit
-from deepagents_rl.grading.staging import FOLDER, MAX_FILES, Tree
-from deepagents_rl.sandbox.trees import FILE, SYMLINK, Blob
-from deepagents_rl.tasks.diffs import make_patch
-from deepagents_rl.tasks.patches import PatchError
+from deepagents_rl.grading.protection import drop_protected_changes
+from deepagents_rl.tasks.patches.applying import FOLDER, MAX_FILES, Tree
+from deepagents_rl.tasks.patches.parsing import PatchError
+from deepagents_rl.tasks.patches.writing import make_patch
+from deepagents_rl.tasks.trees import FILE, SYMLINK, Blob
 from tests.grading import cases
 from tests.grading.cases import TASK, new_file
 
@@ -23,7 +23,7 @@ def admitted(patch, task=TASK, files=FILES):
         return FOLDER if any(name.startswith(f"{path}/") for name in files) else None
 
     tree = Tree(read)
-    admission = admit(tree, task, patch, "PYTHONPATH=./code sh ./run.sh", installed={"scipy"})
+    admission = drop_protected_changes(tree, task, patch, "PYTHONPATH=./code sh ./run.sh", installed={"scipy"})
     return {path: blob and blob.data.decode() for path, blob in tree.changes.items()}, admission
 
 

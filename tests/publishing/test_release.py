@@ -9,9 +9,9 @@ import pytest
 
 from deepagents_rl.cli.commands.kaggle import publish_app
 from deepagents_rl.errors import DarlError, InputError
+from deepagents_rl.hub.repo import HubRepo
 from deepagents_rl.publishing import bundle, kaggle_account, shipped
 from deepagents_rl.publishing.watching import follow
-from deepagents_rl.tracking.hub_repo import HubRepo
 from tests.publishing.project import GRADER_TOKEN
 from tests.standins.loopback import Reply
 

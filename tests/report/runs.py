@@ -7,10 +7,10 @@ import tomli_w
 
 from deepagents_rl.config import Config
 from deepagents_rl.records import Episode, Message, Status, ToolCall, Turn, Verdict
-from deepagents_rl.tracking.conditions import Conditions
-from deepagents_rl.tracking.events import Finished, Started, StepDone
-from deepagents_rl.tracking.layout import RunLayout
-from deepagents_rl.tracking.summary import evaluation, rollout_metrics
+from deepagents_rl.runs.conditions import Conditions
+from deepagents_rl.runs.events import Finished, Started, StepDone
+from deepagents_rl.runs.layout import RunLayout
+from deepagents_rl.runs.summary import evaluation, rollout_metrics
 
 PATCH = """diff --git a/shop.py b/shop.py
 --- a/shop.py

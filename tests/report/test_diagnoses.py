@@ -5,12 +5,12 @@ import pytest
 
 from deepagents_rl.config import Config
 from deepagents_rl.config.grader import GraderConfig
-from deepagents_rl.grading.base import Submission
-from deepagents_rl.grading.client import RemoteGrader
+from deepagents_rl.grading.graders.base import Submission
+from deepagents_rl.grading.graders.remote import RemoteGrader
 from deepagents_rl.records import Turn, Verdict
 from deepagents_rl.report.diagnoses import CHECKS, diagnose
 from deepagents_rl.report.run import load_run
-from deepagents_rl.tracking.layout import RunLayout
+from deepagents_rl.runs.layout import RunLayout
 from tests.grading.service.in_process import TASK
 from tests.report.runs import PATCH, TURNS, group, held_out, learning_run, staged_run, step_event, write_run
 

@@ -9,7 +9,7 @@ from deepagents_rl.records import Message, ToolCall, Verdict
 from deepagents_rl.report import write_report
 from deepagents_rl.report.page import write_page
 from deepagents_rl.report.watching import LiveReport, serving
-from deepagents_rl.tracking.events import Finished, Notice
+from deepagents_rl.runs.events import Finished, Notice
 from tests.report import runs
 from tests.report.browser import find_chromium, load, open_browser
 

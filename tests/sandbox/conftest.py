@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from deepagents_rl.config.sandbox import SandboxConfig
-from deepagents_rl.sandbox import Sandbox, tiers
+from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.sandbox.confinement import tiers
 from tests.tasks.factory import make_task
 
 

@@ -4,10 +4,10 @@ import pytest
 
 from deepagents_rl.records import Task
 from deepagents_rl.tasks.git import git
-from deepagents_rl.tasks.patches import apply_patch, parse_patch
-from tests.sandbox.test_tools import call
+from deepagents_rl.tasks.patches.parsing import apply_patch, parse_patch
 from tests.sandbox.test_workspace import contents
 from tests.tasks.factory import commit_files
+from tests.tools.test_toolbox import call
 
 EDITED = {
     "mon dossier/été 2.py": "nom = 'é'\nx = OLD\n".encode(),

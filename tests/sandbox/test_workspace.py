@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.errors import InputError
-from deepagents_rl.sandbox import OVERSIZE_PATCH, Sandbox, pool
-from deepagents_rl.tasks.diffs import make_patch
-from deepagents_rl.tasks.patches import PatchError, parse_patch
+from deepagents_rl.sandbox import OVERSIZE_PATCH, Sandbox
+from deepagents_rl.sandbox.host import pool
+from deepagents_rl.tasks.patches.parsing import PatchError, parse_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 from tests.tasks.factory import BROKEN, FIXED, commit_files, make_task
 
 AWKWARD = {

@@ -14,7 +14,7 @@ import requests
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from deepagents_rl.envs.arena import Arena
+from deepagents_rl.envs.setup import EnvSetup
 from deepagents_rl.errors import InputError
 from deepagents_rl.grading import open_grader
 from deepagents_rl.records import Verdict
@@ -62,7 +62,10 @@ def own_environment(*overrides):
 @pytest.fixture(scope="module")
 def url(tasks):
     env = own_environment("env.max_turns=3")
-    with open_grader(env.config.grader, env.sandbox, None) as grader, serving(Arena(env, tasks, grader), 16) as address:
+    with (
+        open_grader(env.config.grader, env.sandbox, None) as grader,
+        serving(EnvSetup(env, tasks, grader), 16) as address,
+    ):
         yield address
 
 
@@ -145,7 +148,7 @@ def test_tasks_are_listed_and_chosen(url):
 
 def test_a_held_out_task_goes_only_to_a_reset_that_asks_for_it(tasks):
     def chosen(served, **request):
-        with Episodes(Arena(own_environment(), served, None), 1) as episodes:
+        with Episodes(EnvSetup(own_environment(), served, None), 1) as episodes:
             return episodes.start(Reset(**request)).opening.result().observation.instance_id
 
     held = tasks[2]
@@ -156,7 +159,7 @@ def test_a_held_out_task_goes_only_to_a_reset_that_asks_for_it(tasks):
         with pytest.raises(Refusal):
             chosen(served, **request)
     with pytest.raises(InputError, match="only the split eval"):
-        made_ready(Arena(own_environment(), tasks, SimpleNamespace(ready=lambda _: [held])))
+        made_ready(EnvSetup(own_environment(), tasks, SimpleNamespace(ready=lambda _: [held])))
 
 
 def test_an_episode_over_plain_http(url):
@@ -198,7 +201,7 @@ def test_a_bad_message_is_explained_and_the_session_goes_on(url):
 
 def test_episodes_are_bounded_and_an_abandoned_one_frees_its_place_ungraded(tasks):
     grader = Failing()
-    with serving(Arena(own_environment(), tasks, grader), 1) as url, socket_to(url) as one, socket_to(url) as other:
+    with serving(EnvSetup(own_environment(), tasks, grader), 1) as url, socket_to(url) as one, socket_to(url) as other:
         ask(one, "reset")
         ask(one, "step", text=edit("a * b"))
         assert ask(other, "reset")["code"] == "CAPACITY_REACHED"
@@ -213,7 +216,7 @@ def test_episodes_are_bounded_and_an_abandoned_one_frees_its_place_ungraded(task
 @pytest.mark.parametrize("name", ["localize", "search_replace"])
 def test_other_environments_are_served_alike(tasks, name):
     env = own_environment(f"env.name={name}")
-    with Episodes(Arena(env, tasks, None), 1) as episodes:
+    with Episodes(EnvSetup(env, tasks, None), 1) as episodes:
         episode = episodes.start(Reset())
         episode.opening.result(timeout=120)
         results = [episode.act(Action(text=turn)).result(timeout=120) for turn in env.demonstrate(tasks[0]).turns]
@@ -221,7 +224,7 @@ def test_other_environments_are_served_alike(tasks, name):
 
 
 def test_an_idle_episode_ends(tasks):
-    with Episodes(Arena(own_environment(), tasks, Failing()), 1, idle_s=0.01) as episodes:
+    with Episodes(EnvSetup(own_environment(), tasks, Failing()), 1, idle_s=0.01) as episodes:
         episode = episodes.start(Reset())
         assert episode.ended.result(timeout=120).reward is None
         with pytest.raises(Refusal, match="idle"):
@@ -232,7 +235,7 @@ def test_an_idle_episode_ends(tasks):
 def test_a_fault_has_no_reward_and_its_cause_stays_on_the_server(tasks, caplog):
     grader = Failing()
     grader.grade = lambda submissions: [Verdict.fault("calc-add", "test_hidden broke")]
-    with Episodes(Arena(own_environment("env.max_turns=1"), tasks, grader), 1) as episodes:
+    with Episodes(EnvSetup(own_environment("env.max_turns=1"), tasks, grader), 1) as episodes:
         episode = episodes.start(Reset())
         episode.opening.result(timeout=120)
         result = episode.act(Action(text=edit("a + b"))).result(timeout=120)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from deepagents_rl.agent.evaluating import evaluate_into
+from deepagents_rl.agent.evaluate import evaluate_into
 from deepagents_rl.config import load_config
 from deepagents_rl.grading.service.store import open_store
 from deepagents_rl.records import Status

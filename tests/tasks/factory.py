@@ -4,8 +4,8 @@ import json
 
 from deepagents_rl.records import Task
 from deepagents_rl.tasks import task_to_row
-from deepagents_rl.tasks.diffs import make_patch
 from deepagents_rl.tasks.git import git
+from deepagents_rl.tasks.patches.writing import make_patch
 
 BROKEN = "def add(a, b):\n    return a - b\n\n\ndef double(x):\n    return 2 * x\n"
 FIXED = BROKEN.replace("a - b", "a + b")

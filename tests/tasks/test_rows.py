@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Task
 from deepagents_rl.tasks import task_from_row, task_to_row
-from deepagents_rl.tasks.diffs import make_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 from tests.tasks.factory import BROKEN, FIXED, make_task
 
 FIX, BUG = make_patch("calc.py", BROKEN, FIXED), make_patch("calc.py", FIXED, BROKEN)

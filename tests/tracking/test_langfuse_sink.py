@@ -3,8 +3,8 @@ import random
 import pytest
 
 from deepagents_rl.records import Turn
+from deepagents_rl.runs.summary import evaluation
 from deepagents_rl.tracking import langfuse_sink
-from deepagents_rl.tracking.summary import evaluation
 from tests.standins.langfuse_server import LangfuseStandIn
 from tests.standins.loopback import Reply
 from tests.tracking.tracked_run import PLANTED, STARTED_AT, episode, next_problems, started, step_done, trackers_for

@@ -1,7 +1,7 @@
 import pytest
 
 from deepagents_rl.errors import InputError
-from deepagents_rl.tracking.summary import evaluation
+from deepagents_rl.runs.summary import evaluation
 from tests.standins.langfuse_server import LangfuseStandIn
 from tests.standins.wandb_server import WandbStandIn
 from tests.tracking.tracked_run import episode, started, trackers_for

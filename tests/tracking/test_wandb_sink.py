@@ -3,9 +3,9 @@ import time
 import psutil
 import pytest
 
+from deepagents_rl.runs.events import Finished, Pushed, SmokeTested, TracesFlushed
+from deepagents_rl.runs.summary import evaluation
 from deepagents_rl.tracking import wandb_sink
-from deepagents_rl.tracking.events import Finished, Pushed, SmokeTested, TracesFlushed
-from deepagents_rl.tracking.summary import evaluation
 from tests.standins.loopback import Reply
 from tests.standins.wandb_server import WandbStandIn
 from tests.tracking.tracked_run import PLANTED, episode, next_problems, started, step_done, trackers_for

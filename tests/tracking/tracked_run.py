@@ -4,10 +4,10 @@ import time
 
 from deepagents_rl.config import load_config
 from deepagents_rl.records import Episode, Message, Stop, ToolCall, Turn, Verdict
+from deepagents_rl.runs.events import Started, StepDone
+from deepagents_rl.runs.summary import mean, rollout_metrics
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.tracking.events import Started, StepDone
 from deepagents_rl.tracking.remote import open_trackers
-from deepagents_rl.tracking.summary import mean, rollout_metrics
 
 STARTED_AT = 1_800_000_000.0
 PLANTED = {"HF_TOKEN": "hf_plantedPlantedPlanted01", "SWE_GRADER_TOKEN": 'planted"grader-token-02'}

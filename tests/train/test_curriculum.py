@@ -3,7 +3,7 @@ from collections import Counter
 
 from deepagents_rl.config.training import CurriculumConfig
 from deepagents_rl.train.curriculum import Curriculum
-from deepagents_rl.train.groups import Sample, has_signal
+from deepagents_rl.train.grpo.groups import Sample, has_signal
 
 IDS = [f"t{n}" for n in range(200)]
 

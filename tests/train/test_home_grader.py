@@ -6,21 +6,21 @@ import threading
 import pytest
 import torch
 
-from deepagents_rl.agent.local import LocalPolicy
-from deepagents_rl.agent.local.sampling import Sampler
+from deepagents_rl.agent.policies.local import LocalPolicy
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.envs import make_env
-from deepagents_rl.envs.tool_calls import format_call
+from deepagents_rl.model.decode.sampler import Sampler
 from deepagents_rl.records import ToolCall
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.tasks import iter_rows
+from deepagents_rl.tools.parsing import format_call
 from deepagents_rl.train.startup import train
-from deepagents_rl.train.stepping import Stepper
+from deepagents_rl.train.step import GrpoStep
 from tests.grading.server_process import ServerProcess
 from tests.standins.flaky_proxy import FlakyProxy
 from tests.tasks.factory import make_task, write_tasks
-from tests.train.test_run import lines, weights
+from tests.train.test_trainer import lines, weights
 from tests.training import game_config
 
 
@@ -64,7 +64,7 @@ def test_the_verdicts_and_the_adapter_are_those_of_local_grading(tiny_model, tmp
     here = train(config, Secrets(), tmp_path / "here")
 
     with ServerProcess(tasks, tmp_path / "server") as server, FlakyProxy(server.url, seed=1) as proxy:
-        real, restart = Stepper.step, threading.Thread(target=server.start)
+        real, restart = GrpoStep.step, threading.Thread(target=server.start)
 
         def step(stepper, state):
             if state.step == 1:  # step 2's patches are at the grader
@@ -72,7 +72,7 @@ def test_the_verdicts_and_the_adapter_are_those_of_local_grading(tiny_model, tmp
                 restart.start()
             return real(stepper, state)
 
-        monkeypatch.setattr(Stepper, "step", step)
+        monkeypatch.setattr(GrpoStep, "step", step)
         remote = with_values(config, {"grader.url": proxy.url})
         home = train(remote, Secrets({"SWE_GRADER_TOKEN": server.token}), tmp_path / "home")
         restart.join()

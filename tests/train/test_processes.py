@@ -14,11 +14,11 @@ import torch
 
 from deepagents_rl.config import dump_config, with_values
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.train.launching import launched
-from deepagents_rl.train.placement import see_own_gpu_only
-from deepagents_rl.train.ranks import RankLost
+from deepagents_rl.train.distributed.launching import launched
+from deepagents_rl.train.distributed.placement import see_own_gpu_only
+from deepagents_rl.train.distributed.ranks import RankLost
 from deepagents_rl.train.startup import train
-from tests.train.test_run import events, story, weights
+from tests.train.test_trainer import events, story, weights
 from tests.training import game_config, write_game_tasks
 
 CHECKOUT = {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))}

@@ -6,13 +6,14 @@ import shutil
 import pytest
 
 from deepagents_rl.config import load_config, with_values
+from deepagents_rl.hub.files import run_files
+from deepagents_rl.hub.model_card import model_card
+from deepagents_rl.runs.events import Evaluated
+from deepagents_rl.runs.layout import RunLayout
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.tracking.events import Evaluated
-from deepagents_rl.tracking.hub_files import run_files
-from deepagents_rl.tracking.layout import RunLayout
-from deepagents_rl.tracking.model_card import model_card
 from deepagents_rl.tracking.wandb_rows import row_for
-from deepagents_rl.train import checkpoints, crew
+from deepagents_rl.train import checkpoints
+from deepagents_rl.train.distributed import workers
 from deepagents_rl.train.startup import train
 from deepagents_rl.train.state import RunState
 from tests.report.commands import call
@@ -127,9 +128,11 @@ def test_the_best_checkpoint_is_chosen_among_those_with_the_same_rules(tmp_path)
 
 
 def test_what_an_environment_learns_does_not_change_how_held_out_tasks_are_posed(config, tmp_path, monkeypatch):
-    posed, real = [], crew.Worker.play
+    posed, real = [], workers.Worker.play
     monkeypatch.setattr(Vowels, "learn", lambda env, episodes: setattr(env, "level", 1))
     monkeypatch.setattr(Vowels, "state", lambda env: {"level": getattr(env, "level", 0)})
-    monkeypatch.setattr(crew.Worker, "play", lambda *a: posed.append((a[3][0].task.split, a[2]["level"])) or real(*a))
+    monkeypatch.setattr(
+        workers.Worker, "play", lambda *a: posed.append((a[3][0].task.split, a[2]["level"])) or real(*a)
+    )
     go_on(config, tmp_path)
     assert set(posed) == {("train", 0), ("train", 1), ("eval", 0), ("test", 0)}

@@ -10,12 +10,12 @@ from deepagents_rl import __version__
 from deepagents_rl.agent.task_sets import gradable, subset
 from deepagents_rl.cache import digest
 from deepagents_rl.envs.base import Environment
-from deepagents_rl.grading.base import Grader
-from deepagents_rl.grading.runner import RULES_VERSION
+from deepagents_rl.grading.graders.base import Grader
+from deepagents_rl.grading.patch_grader import RULES_VERSION
 from deepagents_rl.records import Task
+from deepagents_rl.runs.conditions import Conditions, rules_in, sampling_rule
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.tasks.identity import task_digest
-from deepagents_rl.tracking.conditions import Conditions, rules_in, sampling_rule
 from deepagents_rl.tracking.scrubbing import scrub
 
 UNGRADABLE = "cannot be graded here"

@@ -8,18 +8,18 @@ from pathlib import Path
 
 from deepagents_rl.agent.loop import TurnListener, play
 from deepagents_rl.agent.policy import Job, Policy
-from deepagents_rl.authoring.detection import detect_requirements
+from deepagents_rl.authoring.planted.detection import detect_requirements
 from deepagents_rl.envs.base import Environment
 from deepagents_rl.errors import DarlError, Fault, InputError
 from deepagents_rl.grading.cheats import find_cheats
-from deepagents_rl.grading.protection import admit
+from deepagents_rl.grading.executors.sandbox import plant_report
+from deepagents_rl.grading.protection import drop_protected_changes
 from deepagents_rl.grading.results import Outcome, TestRun
-from deepagents_rl.grading.sandboxed import plant_report
-from deepagents_rl.grading.staging import Tree, read_entry, write_changes
 from deepagents_rl.records import Record, Task
 from deepagents_rl.sandbox import OVERSIZE_PATCH, Sandbox
 from deepagents_rl.tasks import fields, source_tree
-from deepagents_rl.tasks.patches import PatchError
+from deepagents_rl.tasks.patches.applying import Tree, read_entry, write_changes
+from deepagents_rl.tasks.patches.parsing import PatchError
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class UserTests:
             # The user's tests judge the patch as they were written: weakening them is the easiest way to pass.
             # The files that their command names are not held back, as one of them may be the code to fix.
             tree = Tree(partial(read_entry, workspace.root))
-            admission = admit(tree, self._task, patch, command="")
+            admission = drop_protected_changes(tree, self._task, patch, command="")
             write_changes(workspace.root, tree.changes)
             run_command = plant_report(workspace, before)
             return admission.noted_on(run_command(self._task.test_cmd or "", self._timeout_s, workspace.import_path()))

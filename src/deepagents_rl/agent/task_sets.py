@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from deepagents_rl.envs.base import Environment
 from deepagents_rl.errors import DarlError
-from deepagents_rl.grading.base import Grader
+from deepagents_rl.grading.graders.base import Grader
 from deepagents_rl.records import Task
-from deepagents_rl.tasks.sources import freeze
+from deepagents_rl.tasks.sources.fetching import freeze
 
 log = logging.getLogger(__name__)
 

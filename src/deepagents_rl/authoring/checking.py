@@ -6,10 +6,10 @@ from typing import Literal
 
 from deepagents_rl.errors import Fault, InputError
 from deepagents_rl.grading.judging import reference_problem, why_unfinished
+from deepagents_rl.grading.patch_grader import Runner
 from deepagents_rl.grading.results import Outcome, TestRun, listed_outcomes
-from deepagents_rl.grading.runner import Runner
 from deepagents_rl.records import Record, Task
-from deepagents_rl.tasks.patches import PatchError
+from deepagents_rl.tasks.patches.parsing import PatchError
 
 RUNS = 2
 

@@ -1,14 +1,15 @@
 """`agent`: the model fixes an issue with the seven tools."""
 
-from deepagents_rl.envs import worked_example as example
 from deepagents_rl.envs.base import Outcome, Session, Step
 from deepagents_rl.envs.demonstrations import as_turns, plan_fix
+from deepagents_rl.envs.prompts import worked_example as example
 from deepagents_rl.envs.repository import RepairEnv
-from deepagents_rl.envs.tool_calls import format_call
 from deepagents_rl.envs.tool_use import ToolUse
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Message, Script, Task
-from deepagents_rl.sandbox import TOOL_NAMES, Workspace
+from deepagents_rl.sandbox import Workspace
+from deepagents_rl.tools.parsing import format_call
+from deepagents_rl.tools.schemas import TOOL_NAMES
 
 SYSTEM = "Fix the issue with the tools: read the code, then edit it. When it is fixed, answer without a tool call."
 EXAMPLE = (

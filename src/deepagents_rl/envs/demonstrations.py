@@ -7,17 +7,17 @@ from math import ceil
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from deepagents_rl.envs.changes import Change
-from deepagents_rl.envs.lines import rewrites
-from deepagents_rl.envs.symbols import MODULE
-from deepagents_rl.envs.tool_calls import MAX_CALLS
+from deepagents_rl.envs.code.changes import Change
+from deepagents_rl.envs.code.lines import rewrites
+from deepagents_rl.envs.code.symbols import MODULE
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Task, ToolCall
-from deepagents_rl.sandbox.matches import is_code
-from deepagents_rl.sandbox.schemas import READ_LINES
 from deepagents_rl.tasks import source_tree
-from deepagents_rl.tasks.diffs import split_lines
-from deepagents_rl.tasks.patches import parse_patch
+from deepagents_rl.tasks.patches.parsing import parse_patch
+from deepagents_rl.tasks.patches.writing import split_lines
+from deepagents_rl.tools.matches import is_code
+from deepagents_rl.tools.parsing import MAX_CALLS
+from deepagents_rl.tools.schemas import READ_LINES
 
 _LINES_AROUND = 8
 _LONGEST_GAP = 1

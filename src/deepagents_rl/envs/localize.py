@@ -3,17 +3,18 @@
 import re
 from collections.abc import Set
 
-from deepagents_rl.envs import worked_example as example
 from deepagents_rl.envs.base import Outcome, Score, Session, Step
+from deepagents_rl.envs.code.symbols import outline
 from deepagents_rl.envs.demonstrations import reads_of, search_for
+from deepagents_rl.envs.prompts import worked_example as example
 from deepagents_rl.envs.repository import RepositoryEnv
-from deepagents_rl.envs.symbols import outline
-from deepagents_rl.envs.tool_calls import MAX_CALLS, format_call
 from deepagents_rl.envs.tool_use import ToolUse, repository_path, without_thinking
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Message, Script, Task, Verdict
-from deepagents_rl.sandbox import READ_ONLY_TOOLS, Workspace
-from deepagents_rl.tasks.patches import is_test_path, parse_patch
+from deepagents_rl.sandbox import Workspace
+from deepagents_rl.tasks.patches.parsing import is_test_path, parse_patch
+from deepagents_rl.tools.parsing import MAX_CALLS, format_call
+from deepagents_rl.tools.schemas import READ_ONLY_TOOLS
 
 FUNCTION_SHARE = 0.25
 """The part of the reward that function names decide, where they count."""

@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from deepagents_rl.config import Config
-from deepagents_rl.envs import worked_example
 from deepagents_rl.envs.base import Environment, Outcome, Prompt, Score, Session
-from deepagents_rl.envs.changes import Change, changes_of, reference_changes
-from deepagents_rl.envs.evidence import editing_evidence, reading_evidence
-from deepagents_rl.envs.rewards import PRESETS
-from deepagents_rl.envs.running_tests import NO_TESTS, how_to_test
+from deepagents_rl.envs.code.changes import Change, changes_of, reference_changes
+from deepagents_rl.envs.prompts import worked_example
+from deepagents_rl.envs.prompts.running_tests import NO_TESTS, how_to_test
+from deepagents_rl.envs.rewards.partial_credit import editing_evidence, reading_evidence
+from deepagents_rl.envs.rewards.presets import PRESETS
 from deepagents_rl.envs.tool_use import ToolUse, printable, repository_path
 from deepagents_rl.records import Message, Task, Verdict
 from deepagents_rl.sandbox import OVERSIZE_PATCH, Sandbox, Workspace
 from deepagents_rl.tasks import python_env, source_tree
-from deepagents_rl.tasks.patches import PatchError, parse_patch
+from deepagents_rl.tasks.patches.parsing import PatchError, parse_patch
 
 _TOP_LEVEL_NAMES = 30
 _REFERENCES_KEPT = 256

@@ -4,15 +4,15 @@ import shlex
 from collections.abc import Mapping
 from functools import partial
 
-from deepagents_rl.envs import worked_example as example
 from deepagents_rl.envs.base import Outcome, Session, Step
 from deepagents_rl.envs.demonstrations import as_turns, plan_fix
-from deepagents_rl.envs.fences import SHELLS, code_blocks, fenced
+from deepagents_rl.envs.prompts import worked_example as example
 from deepagents_rl.envs.repository import RepairEnv
 from deepagents_rl.envs.tool_use import CUT_OFF, ToolUse
 from deepagents_rl.errors import DarlError
 from deepagents_rl.records import Message, Script, Task, ToolCall
 from deepagents_rl.sandbox import Workspace
+from deepagents_rl.tools.parsing.fences import SHELLS, code_blocks, fenced
 
 SYSTEM = (
     "Fix the issue with one ```bash block a turn, which runs at the repository's root. "

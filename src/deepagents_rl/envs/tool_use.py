@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from deepagents_rl.envs.base import Prompt, Step
-from deepagents_rl.envs.tool_calls import format_call, parse_tool_calls
 from deepagents_rl.records import ToolCall
-from deepagents_rl.sandbox import Toolbox, Workspace
+from deepagents_rl.sandbox import Workspace
+from deepagents_rl.tools.parsing import format_call, parse_tool_calls
+from deepagents_rl.tools.toolbox import Toolbox
 
 CUT_OFF = Step(observations=("Your turn was cut off at the length limit. Be brief.",), role="user")
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from deepagents_rl.config.grader import GraderConfig
-    from deepagents_rl.grading.base import Grader
+    from deepagents_rl.grading.graders.base import Grader
     from deepagents_rl.sandbox import Sandbox
 
 
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 def open_grader(config: GraderConfig, sandbox: Sandbox, token: str | None) -> Iterator[Grader]:
     """The home grader's client if `config.url` is set, else a grader that runs the tests here."""
     if config.url:
-        from deepagents_rl.grading.client import RemoteGrader
+        from deepagents_rl.grading.graders.remote import RemoteGrader
 
         with RemoteGrader(config, token) as remote:
             yield remote
     else:
-        from deepagents_rl.grading.local import LocalGrader
-        from deepagents_rl.grading.runner import open_runner
+        from deepagents_rl.grading.graders.local import LocalGrader
+        from deepagents_rl.grading.patch_grader import open_runner
 
         with open_runner(config, sandbox) as runner:
             yield LocalGrader(runner, config.workers)

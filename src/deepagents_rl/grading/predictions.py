@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from deepagents_rl.errors import InputError
-from deepagents_rl.grading.base import Submission
+from deepagents_rl.grading.graders.base import Submission
 from deepagents_rl.records import Task
 from deepagents_rl.textfiles import Rows, read_json_rows
 

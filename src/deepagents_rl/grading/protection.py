@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from deepagents_rl.errors import Fault
+from deepagents_rl.grading.executors.signed_report import PACKAGE
 from deepagents_rl.grading.results import TestRun
 from deepagents_rl.grading.runner_config import SHARED_CONFIGS, with_runner_settings_of
-from deepagents_rl.grading.signed_report import PACKAGE
-from deepagents_rl.grading.staging import FOLDER, MAX_FILES, Tree, check_paths, paths_of
 from deepagents_rl.records import Task
-from deepagents_rl.sandbox.baseline import folders_above
-from deepagents_rl.sandbox.diffing import OVERSIZE_PATCH, OVERSIZE_REASON
-from deepagents_rl.sandbox.trees import Blob
-from deepagents_rl.tasks.patches import TEST_FOLDERS, FilePatch, PatchError, is_test_file, parse_patch
+from deepagents_rl.sandbox.host.diffing import OVERSIZE_PATCH, OVERSIZE_REASON
+from deepagents_rl.tasks.patches.applying import FOLDER, MAX_FILES, Tree, check_paths, paths_of
+from deepagents_rl.tasks.patches.parsing import TEST_FOLDERS, FilePatch, PatchError, is_test_file, parse_patch
+from deepagents_rl.tasks.trees import Blob, folders_above
 
 _HOOK_FILES = frozenset(
     {
@@ -51,7 +50,9 @@ class Admission:
         return replace(run, written=self.written, ignored=self.ignored)
 
 
-def admit(tree: Tree, task: Task, patch: str, command: str, installed: Collection[str] = ()) -> Admission:
+def drop_protected_changes(
+    tree: Tree, task: Task, patch: str, command: str, installed: Collection[str] = ()
+) -> Admission:
     """Apply to `tree` what is allowed of a patch. Raises `PatchError`.
 
     `command` is the shell text that runs the tests, and `installed` the top-level modules of their environment.

@@ -4,7 +4,7 @@ import re
 import tomllib
 from typing import Any
 
-from deepagents_rl.sandbox.trees import FILE, SYMLINK, Blob
+from deepagents_rl.tasks.trees import FILE, SYMLINK, Blob
 
 SHARED_CONFIGS = frozenset({"setup.cfg", "pyproject.toml", "tox.ini"})
 

@@ -22,8 +22,10 @@ from deepagents.backends.protocol import (
 )
 from deepagents.backends.utils import slice_read_response
 
-from deepagents_rl.sandbox import Workspace, editing, tools
-from deepagents_rl.sandbox.paths import Mistake, files_under, locate, matching
+from deepagents_rl.sandbox import Workspace
+from deepagents_rl.tools import editing
+from deepagents_rl.tools import toolbox as tools
+from deepagents_rl.tools.paths import Mistake, files_under, locate, matching
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from deepagents_rl.errors import InputError
+from deepagents_rl.hub.repo import HubRepo
 from deepagents_rl.publishing import shipped
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.tracking.hub_repo import HubRepo
 
 FORMAT_VERSION = 1
 MAX_INPUT_BYTES = 1 << 30

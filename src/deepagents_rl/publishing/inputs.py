@@ -11,9 +11,9 @@ from deepagents_rl.envs import make_env
 from deepagents_rl.errors import InputError
 from deepagents_rl.publishing.shipped import PACKAGE, source_files
 from deepagents_rl.records import Task
+from deepagents_rl.runs.layout import RunLayout
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks import check_disjoint, export_tasks, runtime_of, spec_path
-from deepagents_rl.tracking.layout import RunLayout
 
 HUB_ROWS = 500
 """How much of a Hub dataset, which can be gigabytes, a preview reads."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from deepagents_rl.config import Config, dump_config, with_values
 from deepagents_rl.config.loading import VARIABLES
 from deepagents_rl.errors import DarlError
+from deepagents_rl.hub.repo import HubRepo
 from deepagents_rl.publishing import shipped
 from deepagents_rl.publishing.bundle import build_bundle, refuse_secrets, upload_bundle
 from deepagents_rl.publishing.inputs import needs_home_grader, pack_inputs
@@ -22,7 +23,6 @@ from deepagents_rl.publishing.kernel import (
     write_kernel,
 )
 from deepagents_rl.secrets import WANDB_SETTINGS, Secrets, needed_secrets
-from deepagents_rl.tracking.hub_repo import HubRepo
 
 log = logging.getLogger(__name__)
 

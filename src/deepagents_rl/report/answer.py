@@ -8,7 +8,7 @@ from typing import Literal
 from deepagents_rl.records import Comparison
 from deepagents_rl.report.run import Run
 from deepagents_rl.report.scores import Contrast, Score, contrast
-from deepagents_rl.report.stats import Tally, direction, pass_at_k, resolution_limit
+from deepagents_rl.runs.scores.stats import Tally, direction, pass_at_k, resolution_limit
 
 Tone = Literal["better", "worse", "mixed", "unclear", "none"]
 

@@ -7,10 +7,10 @@ from dataclasses import astuple, dataclass
 from itertools import product
 from typing import Any
 
-from deepagents_rl.report.comparing import changed_tasks, compare_evaluations
 from deepagents_rl.report.run import Run
 from deepagents_rl.report.scores import Score
-from deepagents_rl.tracking.events import Evaluated, StepDone
+from deepagents_rl.runs.events import Evaluated, StepDone
+from deepagents_rl.runs.scores.comparing import changed_tasks, compare_evaluations
 
 
 @dataclass(frozen=True)

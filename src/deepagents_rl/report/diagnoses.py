@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from deepagents_rl.records import Stop
-from deepagents_rl.report.rows import EpisodeRow
 from deepagents_rl.report.run import Run
 from deepagents_rl.report.scores import contrast
 from deepagents_rl.report.stages import Stage
+from deepagents_rl.runs.rows import EpisodeRow
 
 RECENT_STEPS = 20
 """Trouble that a run has grown out of is no longer worth a change, so most checks see only its last steps."""

@@ -21,8 +21,8 @@ class Location:
 
     def fetch(self, token: str | None) -> None:
         if self.repo_id:
-            from deepagents_rl.tracking.hub import fetch_run
-            from deepagents_rl.tracking.hub_repo import HubRepo
+            from deepagents_rl.hub.repo import HubRepo
+            from deepagents_rl.hub.store import fetch_run
 
             # A run's episodes can be hundreds of megabytes, so they come again only after a push.
             if (heads := HubRepo(self.repo_id, token).heads()) != self._heads:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from itertools import product
 
 from deepagents_rl.report.answer import Tone
-from deepagents_rl.report.evaluations import Evaluation, at_step, best_pair
 from deepagents_rl.report.run import Run
 from deepagents_rl.report.scores import Contrast, contrast
-from deepagents_rl.report.stats import format_p, resolution_limit
+from deepagents_rl.runs.evaluations import Evaluation, at_step, best_pair
+from deepagents_rl.runs.scores.stats import format_p, resolution_limit
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from deepagents_rl.report import charts, stats
+from deepagents_rl.report import charts
 from deepagents_rl.report.answer import Answer, find_answer
 from deepagents_rl.report.diagnoses import Finding, diagnose
 from deepagents_rl.report.overlay import rank
@@ -23,9 +23,10 @@ from deepagents_rl.report.run import Run, load_run
 from deepagents_rl.report.scores import Score, score_evaluations
 from deepagents_rl.report.stages import Stage
 from deepagents_rl.report.transcripts import MAX_BYTES, Block, Transcripts
+from deepagents_rl.runs.events import Notice, Pushed, Started
+from deepagents_rl.runs.layout import RunLayout
+from deepagents_rl.runs.scores import stats
 from deepagents_rl.textfiles import write_atomically
-from deepagents_rl.tracking.events import Notice, Pushed, Started
-from deepagents_rl.tracking.layout import RunLayout
 
 _SCRIPTS = ("dom.js", "charts.js", "grid.js", "browser.js", "episode.js", "live.js", "main.js")
 _COLUMNS = (

@@ -10,14 +10,14 @@ from typing import Any, Literal, TypeVar
 
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Episode
-from deepagents_rl.report.evaluations import Evaluation, find_evaluations
-from deepagents_rl.report.reading import read_episodes, read_events
-from deepagents_rl.report.rows import EpisodeRow
 from deepagents_rl.report.stages import Stage, find_stages
-from deepagents_rl.report.stored_conditions import StoredConditions
+from deepagents_rl.runs.evaluations import Evaluation, find_evaluations
+from deepagents_rl.runs.events import Event, Finished, Started, StepDone
+from deepagents_rl.runs.layout import FORMAT_VERSION, RunLayout
+from deepagents_rl.runs.reading import read_episodes, read_events
+from deepagents_rl.runs.rows import EpisodeRow
+from deepagents_rl.runs.stored_conditions import StoredConditions
 from deepagents_rl.textfiles import read_text
-from deepagents_rl.tracking.events import Event, Finished, Started, StepDone
-from deepagents_rl.tracking.layout import FORMAT_VERSION, RunLayout
 
 E = TypeVar("E")
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from deepagents_rl.records import Comparison
-from deepagents_rl.report.comparing import changed_rules, compare_evaluations, why_not_comparable
-from deepagents_rl.report.evaluations import Evaluation, baseline_of
-from deepagents_rl.report.intervals import mean_interval
 from deepagents_rl.report.run import Run
-from deepagents_rl.report.stats import Tally, direction
+from deepagents_rl.runs.evaluations import Evaluation, baseline_of
+from deepagents_rl.runs.scores.comparing import changed_rules, compare_evaluations, why_not_comparable
+from deepagents_rl.runs.scores.intervals import mean_interval
+from deepagents_rl.runs.scores.stats import Tally, direction
 
 
 @dataclass(frozen=True)

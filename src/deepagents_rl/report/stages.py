@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
 
-from deepagents_rl.report.rows import EpisodeRow
-from deepagents_rl.tracking.events import StepDone
+from deepagents_rl.runs.events import StepDone
+from deepagents_rl.runs.rows import EpisodeRow
 
 
 @dataclass(frozen=True)

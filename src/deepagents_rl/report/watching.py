@@ -13,7 +13,7 @@ from pathlib import Path
 
 from deepagents_rl.errors import DarlError
 from deepagents_rl.report.page import render
-from deepagents_rl.tracking.layout import RunLayout
+from deepagents_rl.runs.layout import RunLayout
 
 log = logging.getLogger(__name__)
 

@@ -15,16 +15,16 @@ from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.errors import Fault, InputError
 from deepagents_rl.records import Task
-from deepagents_rl.sandbox import tiers
-from deepagents_rl.sandbox.baseline import Baseline, make_baseline
-from deepagents_rl.sandbox.commands import Commands
+from deepagents_rl.sandbox.confinement import tiers
+from deepagents_rl.sandbox.confinement.commands import Commands
+from deepagents_rl.sandbox.confinement.probe import probe
 from deepagents_rl.sandbox.container import engine_answers
 from deepagents_rl.sandbox.container.layout import image_of, needs_container
-from deepagents_rl.sandbox.pool import Slot, lease
-from deepagents_rl.sandbox.probe import probe
+from deepagents_rl.sandbox.host.baseline import Baseline, make_baseline
+from deepagents_rl.sandbox.host.pool import Slot, lease
 from deepagents_rl.sandbox.workspace import Workspace
 from deepagents_rl.tasks import runtime_of, source_tree
-from deepagents_rl.tasks.patches import PatchError
+from deepagents_rl.tasks.patches.parsing import PatchError
 
 if TYPE_CHECKING:
     from deepagents_rl.sandbox.container.images import Images

@@ -11,15 +11,26 @@ from typing import TYPE_CHECKING
 
 from deepagents_rl.errors import Fault
 from deepagents_rl.records import Task
-from deepagents_rl.sandbox import byproducts, diffing
-from deepagents_rl.sandbox.baseline import folders_above
-from deepagents_rl.sandbox.commands import DEFAULT_MAX_OUTPUT, CommandResult, Commands
-from deepagents_rl.sandbox.history import add_history
-from deepagents_rl.sandbox.pool import MAX_NEW_ENTRIES, Slot
-from deepagents_rl.sandbox.trees import FILE, GONE, Blob, Stamp, give, is_blob, make_folder, read_blob, scan, write_blob
-from deepagents_rl.sandbox.view import View, make_view
+from deepagents_rl.sandbox.confinement.commands import DEFAULT_MAX_OUTPUT, CommandResult, Commands
+from deepagents_rl.sandbox.confinement.view import View, make_view
+from deepagents_rl.sandbox.host import byproducts, diffing
+from deepagents_rl.sandbox.host.history import add_history
+from deepagents_rl.sandbox.host.pool import MAX_NEW_ENTRIES, Slot
 from deepagents_rl.tasks import python_env
-from deepagents_rl.tasks.patches import apply_patch, parse_patch
+from deepagents_rl.tasks.patches.parsing import apply_patch, parse_patch
+from deepagents_rl.tasks.trees import (
+    FILE,
+    GONE,
+    Blob,
+    Stamp,
+    folders_above,
+    give,
+    is_blob,
+    make_folder,
+    read_blob,
+    scan,
+    write_blob,
+)
 
 if TYPE_CHECKING:
     from deepagents_rl.sandbox.container.shell import ContainerShell
@@ -170,5 +181,8 @@ class Workspace:
         for path, found in slot.changes().stamps.items():
             if found != GONE:
                 give(slot.repo / path, slot.owner)
-        for path in scan(slot.scratch, MAX_NEW_ENTRIES, closed=slot.furniture).stamps.keys() - {"", *slot.furniture}:
+        for path in scan(slot.scratch, MAX_NEW_ENTRIES, closed=slot.mount_points).stamps.keys() - {
+            "",
+            *slot.mount_points,
+        }:
             give(slot.scratch / path, slot.owner)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from concurrent.futures import wait
 from typing import Self
 
-from deepagents_rl.envs.arena import Arena
+from deepagents_rl.envs.setup import EnvSetup
 from deepagents_rl.records import Task
 from deepagents_rl.serving.protocol import Code, Refusal, Reset
 from deepagents_rl.serving.remote_episode import RemoteEpisode
@@ -19,7 +19,7 @@ IDLE_S = 900.0
 class Episodes:
     """All of a server's episodes. Safe to call from several threads."""
 
-    def __init__(self, arena: Arena, limit: int, idle_s: float = IDLE_S) -> None:
+    def __init__(self, arena: EnvSetup, limit: int, idle_s: float = IDLE_S) -> None:
         self.arena, self.limit, self.idle_s = arena, limit, idle_s
         self.splits: dict[str, list[Task]] = defaultdict(list)
         for task in arena.tasks:

@@ -10,8 +10,8 @@ from queue import Empty, SimpleQueue
 from deepagents_rl.agent.budget import estimate_prompt, estimate_tokens
 from deepagents_rl.agent.policy import Conversation, Job, Reply
 from deepagents_rl.agent.scoring import run_episodes
-from deepagents_rl.envs.arena import Arena
 from deepagents_rl.envs.base import Prompt
+from deepagents_rl.envs.setup import EnvSetup
 from deepagents_rl.errors import DarlError, Fault
 from deepagents_rl.records import Episode, Message, Stop, Task
 from deepagents_rl.serving.protocol import Action, Code, Observation, Refusal, Result, State
@@ -55,7 +55,7 @@ class RemoteEpisode:
         self._abandoned = True
         self._actions.put(None)
 
-    def play(self, arena: Arena, on_end: Callable[[], object]) -> None:
+    def play(self, arena: EnvSetup, on_end: Callable[[], object]) -> None:
         result = Result(observation=self._blank().replace(stop=Stop.FAULT), done=True)
         try:
             [episode] = run_episodes(arena.env, self, arena.grader, [Job(self.task)])

@@ -9,7 +9,7 @@ from types import FrameType
 import uvicorn
 
 from deepagents_rl.agent.task_sets import gradable, prepare
-from deepagents_rl.envs.arena import Arena
+from deepagents_rl.envs.setup import EnvSetup
 from deepagents_rl.errors import InputError
 from deepagents_rl.serving.app import create_app
 from deepagents_rl.serving.episodes import Episodes, split_of
@@ -52,7 +52,7 @@ def listen(host: str, port: int) -> Iterator[socket.socket]:
         yield listener
 
 
-def made_ready(arena: Arena) -> Arena:
+def made_ready(arena: EnvSetup) -> EnvSetup:
     """The arena with the tasks that can be graded, fetched and built, so that no reset waits for a download."""
     tasks = gradable(arena.env, arena.grader, arena.tasks, "--tasks")
     split, *others = set(map(split_of, tasks))

@@ -4,7 +4,7 @@ from deepagents_rl.tasks.exporting import export_tasks
 from deepagents_rl.tasks.loading import check_disjoint, iter_rows, load_tasks, spec_path
 from deepagents_rl.tasks.rows import task_from_row, task_to_row
 from deepagents_rl.tasks.runtimes import PythonEnv, Runtime, python_env, runtime_of
-from deepagents_rl.tasks.sources import source_tree
+from deepagents_rl.tasks.sources.fetching import source_tree
 
 __all__ = [
     "PythonEnv",

@@ -10,7 +10,7 @@ from deepagents_rl.cache import digest
 from deepagents_rl.tasks import sample
 from deepagents_rl.tasks.loading import iter_rows, spec_path
 from deepagents_rl.tasks.rows import field_for, json_safe, task_from_row
-from deepagents_rl.tasks.sources import source_tree
+from deepagents_rl.tasks.sources.fetching import source_tree
 from deepagents_rl.textfiles import write_atomically
 
 

@@ -25,7 +25,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_expo
 
 from deepagents_rl.cache import build_once, cache_dir, digest
 from deepagents_rl.errors import Fault, InputError
-from deepagents_rl.hub_client import configure_hub_client
+from deepagents_rl.hub.client import configure_hub_client
 from deepagents_rl.secrets import load_secrets
 from deepagents_rl.tasks.formats import read_rows, stream_rows
 from deepagents_rl.tasks.hub_layout import split_files

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from deepagents_rl.cache import digest
 from deepagents_rl.records import Task
-from deepagents_rl.tasks.sources import local_source, source_tree
+from deepagents_rl.tasks.sources.fetching import local_source, source_tree
 
 
 def task_digest(task: Task) -> str:

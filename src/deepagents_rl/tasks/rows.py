@@ -13,7 +13,7 @@ from typing import Any
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Task
 from deepagents_rl.tasks import fields
-from deepagents_rl.tasks.diffs import reverse_patch
+from deepagents_rl.tasks.patches.writing import reverse_patch
 
 MAX_NESTING = 64
 MAX_ID_CHARS = 256

@@ -15,7 +15,7 @@ import re
 import tomllib
 from pathlib import Path
 
-from deepagents_rl.tasks.diffs import make_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 from deepagents_rl.textfiles import Rows
 
 _SAMPLES = Path(__file__).resolve().parents[1] / "samples"

@@ -21,10 +21,10 @@ from opentelemetry.sdk.trace.export import SpanExportResult
 
 from deepagents_rl.config import Config
 from deepagents_rl.records import Episode
+from deepagents_rl.runs.events import Evaluated, Event, Started, StepDone
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.tracking.courier import Courier, Parcel, Rejected, Undelivered
-from deepagents_rl.tracking.events import Evaluated, Event, Started, StepDone
 from deepagents_rl.tracking.langfuse_traces import RunLabels, Trace, episode_trace, summary_trace
+from deepagents_rl.tracking.upload_queue import Parcel, Rejected, Undelivered, UploadQueue
 
 _REQUEST_S = 10.0
 _FLUSH_S = 20.0
@@ -58,7 +58,7 @@ class LangfuseSink:
         # It logs every retry; the courier reports each outage once.
         logging.getLogger(OTLPSpanExporter.__module__).setLevel(logging.CRITICAL)
         self._http = httpx.Client(base_url=host, auth=(public_key or "", secret_key or ""), timeout=_REQUEST_S)
-        self._courier = Courier("Langfuse", report)
+        self._courier = UploadQueue("Langfuse", report)
 
     def emit(self, event: Event, episodes: Sequence[Episode] = ()) -> None:
         match event:

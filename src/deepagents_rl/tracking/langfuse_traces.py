@@ -15,8 +15,8 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, TraceFlags
 
 from deepagents_rl.records import Episode, Message, Turn
+from deepagents_rl.runs.events import Evaluated
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.tracking.events import Evaluated
 from deepagents_rl.tracking.scrubbing import scrub
 
 _NAME = "deepagents-rl"

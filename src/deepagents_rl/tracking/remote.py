@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from deepagents_rl.config import Config
 from deepagents_rl.errors import require_extra
 from deepagents_rl.records import Episode
+from deepagents_rl.runs.events import Event, Sink
 from deepagents_rl.secrets import Secrets, needed_secrets
-from deepagents_rl.tracking.events import Event, Sink
 from deepagents_rl.tracking.wandb_sink import WandbSink, wandb_variables
 
 if TYPE_CHECKING:

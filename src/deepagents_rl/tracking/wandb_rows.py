@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from deepagents_rl.records import Episode, Record
+from deepagents_rl.runs.events import Evaluated, Event, Finished, Pushed, SmokeTested, StepDone, TracesFlushed
+from deepagents_rl.runs.summary import rollout_metrics
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.tracking.events import Evaluated, Event, Finished, Pushed, SmokeTested, StepDone, TracesFlushed
 from deepagents_rl.tracking.scrubbing import scrub
-from deepagents_rl.tracking.summary import rollout_metrics
 
 AXIS = "train/global_step"
 _PREVIEW_CHARS = 4000

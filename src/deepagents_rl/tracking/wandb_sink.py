@@ -22,10 +22,10 @@ import requests
 
 from deepagents_rl.config import Config
 from deepagents_rl.records import Episode, Record
+from deepagents_rl.runs.events import Event, Finished, Started
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.tracking.courier import Courier, Parcel, Rejected, Undelivered
-from deepagents_rl.tracking.events import Event, Finished, Started
 from deepagents_rl.tracking.scrubbing import scrub
+from deepagents_rl.tracking.upload_queue import Parcel, Rejected, Undelivered, UploadQueue
 from deepagents_rl.tracking.wandb_rows import AXIS, Row, row_for
 
 FINISH_S = 30.0
@@ -75,7 +75,7 @@ class WandbSink:
         self._exit_code = 1
         self._closed = False
         self._lock = threading.Lock()
-        self._courier = Courier("W&B", report)
+        self._courier = UploadQueue("W&B", report)
 
     def emit(self, event: Event, episodes: Sequence[Episode] = ()) -> None:
         if isinstance(event, Finished):

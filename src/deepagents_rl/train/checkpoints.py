@@ -13,9 +13,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from deepagents_rl.agent.local.loading import LocalModel
 from deepagents_rl.errors import DarlError
-from deepagents_rl.tracking.layout import ADAPTER_FILES, RunLayout
+from deepagents_rl.model.load import LocalModel
+from deepagents_rl.runs.layout import ADAPTER_FILES, RunLayout
 from deepagents_rl.train.state import RunState
 
 KEEP = 3

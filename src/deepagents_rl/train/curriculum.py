@@ -7,7 +7,7 @@ from statistics import fmean
 
 from deepagents_rl.config.training import CurriculumConfig
 from deepagents_rl.records import Record
-from deepagents_rl.train.groups import Sample, has_signal, rewards
+from deepagents_rl.train.grpo.groups import Sample, has_signal, rewards
 
 _MEMORY = 4
 """Groups remembered for each task, so that a task's record follows the model."""

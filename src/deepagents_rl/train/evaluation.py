@@ -9,15 +9,15 @@ from deepagents_rl.agent.policy import Job
 from deepagents_rl.agent.scoring import score
 from deepagents_rl.envs.base import Environment
 from deepagents_rl.errors import DarlError
-from deepagents_rl.grading.base import Grader
+from deepagents_rl.grading.graders.base import Grader
 from deepagents_rl.records import Episode
-from deepagents_rl.report.comparing import changed_rules, changed_tasks, compare_evaluations, why_not_comparable
-from deepagents_rl.report.stats import describe
-from deepagents_rl.tracking.conditions import Conditions
-from deepagents_rl.tracking.events import Evaluated
-from deepagents_rl.tracking.summary import evaluation, mean, one_line
-from deepagents_rl.train.course import Course
-from deepagents_rl.train.crew import Crew, Worker
+from deepagents_rl.runs.conditions import Conditions
+from deepagents_rl.runs.events import Evaluated
+from deepagents_rl.runs.scores.comparing import changed_rules, changed_tasks, compare_evaluations, why_not_comparable
+from deepagents_rl.runs.scores.stats import describe
+from deepagents_rl.runs.summary import evaluation, mean, one_line
+from deepagents_rl.train.distributed.workers import Worker, WorkerGroup
+from deepagents_rl.train.plan import TrainingPlan
 from deepagents_rl.train.state import Result, RunState
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ class _Scores(NamedTuple):
 class Evaluator:
     """Plays a run's held-out sets with the weights that the workers hold."""
 
-    def __init__(self, course: Course, crew: Crew, grader: Grader | None, run_id: str) -> None:
-        self.course, self.crew, self.grader, self.run_id = course, crew, grader, run_id
+    def __init__(self, plan: TrainingPlan, workers: WorkerGroup, grader: Grader | None, run_id: str) -> None:
+        self.plan, self.workers, self.grader, self.run_id = plan, workers, grader, run_id
 
     def evaluate(self, state: RunState, *, final: bool) -> tuple[Evaluations, RunState]:
         """`tasks.eval`, then at the start and the end `tasks.test`."""
@@ -52,7 +52,7 @@ class Evaluator:
         def holds(was: Conditions, now: Conditions) -> bool:
             return bool(was.tasks) and not changed_rules(was, now) and not changed_tasks(was, now)
 
-        held_out = self.course.held_out
+        held_out = self.plan.held_out
         return [split for split in self._splits() if not holds(state.conditions[split], held_out[split].conditions)]
 
     def renew_baseline(self, state: RunState, splits: Sequence[HeldOutSplit]) -> tuple[Evaluations, RunState]:
@@ -61,11 +61,11 @@ class Evaluator:
 
     def stage_passed(self, state: RunState, event: Evaluated) -> bool:
         """Whether the present stage has reached its score, in its own environment."""
-        stage = self.course.stages[state.stage]
+        stage = self.plan.stages[state.stage]
         if stage.ends is None or stage.ends.score is None:
             return False
         reached = event.mean_reward_total
-        if stage.env is not self.course.env:
+        if stage.env is not self.plan.env:
             reached = mean(episode.reward for episode in self._play(stage.env, stage.env.state(), "eval"))
             log.info("The stage's score in %s: %s of %s", stage.env.name, reached, stage.ends.score)
         return reached is not None and reached >= stage.ends.score
@@ -75,17 +75,17 @@ class Evaluator:
         return tuple(Result(instance_id=e.instance_id, reward=e.reward, resolved=e.resolved) for e in episodes)
 
     def _splits(self) -> list[HeldOutSplit]:
-        return ["eval", "test"] if "test" in self.course.held_out else ["eval"]
+        return ["eval", "test"] if "test" in self.plan.held_out else ["eval"]
 
     def _evaluate(
         self, state: RunState, step: int, splits: Sequence[HeldOutSplit], *, needed: bool
     ) -> tuple[Evaluations, RunState]:
-        found, env = [], self.course.env
-        model = f"{self.crew.worker.local.resolved.name} after {step} step{'s' * (step != 1)}"
+        found, env = [], self.plan.env
+        model = f"{self.workers.worker.local.resolved.name} after {step} step{'s' * (step != 1)}"
         for split in splits:
             started = time.perf_counter()
-            episodes = [e.replace(step=step, split=split) for e in self._play(env, self.course.first_env_state, split)]
-            conditions = self.course.held_out[split].conditions.replace(model=model, run_id=self.run_id)
+            episodes = [e.replace(step=step, split=split) for e in self._play(env, self.plan.first_env_state, split)]
+            conditions = self.plan.held_out[split].conditions.replace(model=model, run_id=self.run_id)
             event = evaluation(step, split, episodes, conditions).replace(
                 metrics=env.summarize(episodes), seconds=time.perf_counter() - started
             )
@@ -104,9 +104,9 @@ class Evaluator:
         return found, state
 
     def _play(self, env: Environment, env_state: Mapping[str, Any], split: str) -> list[Episode]:
-        tasks = self.course.held_out[split].tasks
+        tasks = self.plan.held_out[split].tasks
         jobs = [Job(task, group=group) for group, task in enumerate(tasks)]
-        return score(env, self.grader, tasks, self.crew.do(Worker.play, env.config.env.name, env_state, jobs))
+        return score(env, self.grader, tasks, self.workers.do(Worker.play, env.config.env.name, env_state, jobs))
 
 
 def _compared(event: Evaluated, baseline: _Scores, now: _Scores) -> Evaluated:

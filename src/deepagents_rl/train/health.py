@@ -6,7 +6,7 @@ from statistics import fmean
 
 from deepagents_rl.errors import DarlError
 from deepagents_rl.records import Episode, Stop
-from deepagents_rl.train.groups import Sample, has_signal
+from deepagents_rl.train.grpo.groups import Sample, has_signal
 from deepagents_rl.train.state import Streaks
 
 FLAT_STREAK = 5

@@ -4,12 +4,12 @@ import hashlib
 import logging
 from pathlib import Path
 
-from deepagents_rl.agent.local.loading import LocalModel
-from deepagents_rl.report.comparing import changed_rules, changed_tasks, listed
-from deepagents_rl.report.stored_conditions import first_conditions
+from deepagents_rl.model.load import LocalModel
+from deepagents_rl.runs.scores.comparing import changed_rules, changed_tasks, listed
+from deepagents_rl.runs.stored_conditions import first_conditions
 from deepagents_rl.train import checkpoints
-from deepagents_rl.train.crew import Worker
-from deepagents_rl.train.run import Run
+from deepagents_rl.train.distributed.workers import Worker
+from deepagents_rl.train.trainer import Run
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +20,12 @@ def resume_run(run: Run, saved: Path) -> None:
     weights, optimizer = checkpoints.read_weights(saved)
     if not run.state.conditions:  # release 0.1.0 kept only the config
         run.state = run.state.replace(conditions=dict.fromkeys(run.state.baseline, first_conditions(run.layout)))
-    if not (run.state.final and run.state.step >= run.course.total_steps):
+    if not (run.state.final and run.state.step >= run.plan.total_steps):
         _mark_changes(run)
         _renew_baseline(run)
-    run.crew.do(Worker.restore, weights, optimizer)
+    run.workers.do(Worker.restore, weights, optimizer)
     checkpoints.publish_adapter(run.layout)
-    for stage in run.course.stages:
+    for stage in run.plan.stages:
         stage.env.restore(run.state.env_states.get(stage.env.config.env.name, stage.env.state()))
 
 
@@ -40,11 +40,11 @@ def starting_adapter(local: LocalModel) -> str:
 
 
 def _mark_changes(run: Run) -> None:
-    state, now = run.state, run.course.training
+    state, now = run.state, run.plan.training
     was = state.training or state.conditions["eval"]
     changes = [listed(changed_rules(was, now)), *changed_tasks(was, now)]
     if changed := ", ".join(filter(None, changes)):
-        run.journal.notice(
+        run.reporter.notice(
             state.step,
             f"Changed since step {state.step} was saved: {changed}. Training rewards from here on do not compare "
             "with earlier ones.",
@@ -58,12 +58,12 @@ def _renew_baseline(run: Run) -> None:
         return
     step, names = run.state.step, " and ".join(f"tasks.{split}" for split in splits)
     cause = f"The rules or the tasks of {names} may not be those of step 0"
-    if starting_adapter(run.crew.worker.local) != run.state.starting_adapter:
-        run.journal.notice(step, f"{cause}, and step 0 cannot be played again, as model.id's adapter may differ too.")
+    if starting_adapter(run.workers.worker.local) != run.state.starting_adapter:
+        run.reporter.notice(step, f"{cause}, and step 0 cannot be played again, as model.id's adapter may differ too.")
     else:
-        run.journal.notice(step, f"{cause}, so the starting model plays them again as the new baseline.")
+        run.reporter.notice(step, f"{cause}, so the starting model plays them again as the new baseline.")
         evaluations, run.state = run.evaluator.renew_baseline(run.state, splits)
         for event, episodes in evaluations:
-            run.journal.emit(event, episodes)
+            run.reporter.emit(event, episodes)
     if "eval" in splits:
         run.state = run.state.replace(score_breaks=(*run.state.score_breaks, step))

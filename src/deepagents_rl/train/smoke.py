@@ -14,26 +14,26 @@ from typing import Any
 import torch
 from peft import load_peft_weights
 
-from deepagents_rl.agent.local.attention import hidden_states
-from deepagents_rl.agent.local.engine import PREFILL_CHUNK
-from deepagents_rl.agent.local.hardware import peak_memory
-from deepagents_rl.agent.local.kv_cache import KVCache
-from deepagents_rl.agent.local.memory import GB
 from deepagents_rl.agent.policy import Job, Tokens
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.errors import DarlError
-from deepagents_rl.grading.base import Submission
+from deepagents_rl.grading.graders.base import Submission
+from deepagents_rl.model.attention import hidden_states
+from deepagents_rl.model.decode.engine import PREFILL_CHUNK
+from deepagents_rl.model.decode.kv_cache import KVCache
+from deepagents_rl.model.hardware import peak_memory
+from deepagents_rl.model.memory import GB
 from deepagents_rl.records import Script
-from deepagents_rl.report.reading import read_episodes
+from deepagents_rl.runs.events import SmokeTested
+from deepagents_rl.runs.reading import read_episodes
 from deepagents_rl.textfiles import write_atomically
-from deepagents_rl.tracking.events import SmokeTested
 from deepagents_rl.train import checkpoints
-from deepagents_rl.train.course import Stage
-from deepagents_rl.train.crew import Worker
-from deepagents_rl.train.groups import Sample
-from deepagents_rl.train.packing import Example, Scores, backpropagate
-from deepagents_rl.train.run import Run
+from deepagents_rl.train.distributed.workers import Worker
+from deepagents_rl.train.grpo.groups import Sample
+from deepagents_rl.train.grpo.packing import Example, Scores, backpropagate
+from deepagents_rl.train.plan import Stage
 from deepagents_rl.train.schedule import EVALUATION_SHARE
+from deepagents_rl.train.trainer import Run
 
 log = logging.getLogger(__name__)
 
@@ -99,12 +99,12 @@ def smoke_test(run: Run, warm_start: Scripts) -> None:
         "rewards_vary": varied,
         "episodes_per_hour": round(len(played) * 3600 / seconds, 1),
         "steps_in_12_hours": int(_KERNEL_SECONDS * (1 - EVALUATION_SHARE) / seconds),
-        "peak_memory_gb": round(peak_memory(run.crew.worker.local.device) / GB, 2),
-        "estimated_memory_gb": round(run.crew.worker.local.plan.peak_bytes / GB, 2),
+        "peak_memory_gb": round(peak_memory(run.workers.worker.local.device) / GB, 2),
+        "estimated_memory_gb": round(run.workers.worker.local.plan.peak_bytes / GB, 2),
         "checks": results,
     }
-    write_atomically(run.layout.smoke_report, run.journal.folder.secrets.redact(json.dumps(report, indent=1)) + "\n")
-    run.journal.emit(SmokeTested(step=run.state.step, report=report))
+    write_atomically(run.layout.smoke_report, run.reporter.folder.secrets.redact(json.dumps(report, indent=1)) + "\n")
+    run.reporter.emit(SmokeTested(step=run.state.step, report=report))
     log.info("hard_ok %s, soft_ok %s: see %s", report["hard_ok"], report["soft_ok"], run.layout.smoke_report)
     if failed := [f"{name}: {result['detail']}" for name, result in results.items() if not result["ok"]]:
         raise DarlError("The smoke run failed. " + " ".join(failed))
@@ -127,7 +127,7 @@ def _warm_start(run: Run) -> Check:
 
 
 def _reference_fix(run: Run) -> Check:
-    stages = [stage for stage in run.course.stages if stage.env.needs_grader]
+    stages = [stage for stage in run.plan.stages if stage.env.needs_grader]
     tasks = [task for stage in stages for task in [t for t in stage.tasks.values() if t.patch][:1]]
     if not tasks or run.stepper.grader is None:
         return True, "Skipped: this run grades no task that has a reference fix."
@@ -137,10 +137,10 @@ def _reference_fix(run: Run) -> Check:
 
 
 def _cached_logprobs(run: Run) -> Check:
-    stage, local, temperature = run.course.stages[-1], run.crew.worker.local, run.config.train.temperature
+    stage, local, temperature = run.plan.stages[-1], run.workers.worker.local, run.config.train.temperature
     jobs = [Job(next(iter(stage.tasks.values())), seed, temperature, sample=seed) for seed in range(2)]
     gaps = []
-    for attempt in run.crew.do(Worker.play, stage.env.config.env.name, stage.env.state(), jobs):
+    for attempt in run.workers.do(Worker.play, stage.env.config.env.name, stage.env.state(), jobs):
         if attempt.tokens:
             example = Example.of(attempt.tokens)
             near = [place for place in example.trained if place < example.trained[0] + _COMPARED_SPAN]
@@ -158,7 +158,7 @@ def _cached_logprobs(run: Run) -> Check:
 
 def _packed_gradient(run: Run) -> Check:
     """The training pass uses attention kernels that a plain pass does not, and no loss curve would show them wrong."""
-    local, gradients = run.crew.worker.local, run.crew.worker.grpo.gradients
+    local, gradients = run.workers.worker.local, run.workers.worker.grpo.gradients
     ids = tuple(local.chat.encode(json.dumps(run.config.model_dump(mode="json")))[:300])
     examples = [Example(ids[:100] + ids[start : start + 100], tuple(range(101, 200))) for start in (100, 200)]
 
@@ -184,7 +184,7 @@ def _packed_gradient(run: Run) -> Check:
 
 
 def _reload(run: Run) -> Check:
-    step, hub = run.state.step, run.journal.hub
+    step, hub = run.state.step, run.reporter.hub
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) if hub else run.layout.adapter
         if hub:
@@ -198,7 +198,7 @@ def _reload(run: Run) -> Check:
 
 def _longest_episode(run: Run) -> Check:
     """The real step may have been flat, and its episodes short. Made-up ones fill the budget; nothing is saved."""
-    config, worker = run.config, run.crew.worker
+    config, worker = run.config, run.workers.worker
     length = min(config.env.max_episode_tokens, worker.policy.context_length or 2**31)
     prompt = min(config.env.max_prompt_tokens, length // 2)
     chance, words = random.Random(0), worker.local.chat.encode(json.dumps(config.model_dump(mode="json")))
@@ -210,10 +210,10 @@ def _longest_episode(run: Run) -> Check:
         group[reward] = Sample(
             Tokens(prompt_ids=opening, completion_ids=ids, mask=mask, logprobs=(0.0,) * len(ids)), reward
         )
-    update = run.crew.do(Worker.differentiate, [group], 1, stale=False)
+    update = run.workers.do(Worker.compute_gradients, [group], 1, stale=False)
     if update.loss is None:
         return False, f"The gradient at {length} tokens is not finite."
-    run.crew.do(Worker.apply)
+    run.workers.do(Worker.apply)
     with worker.policy.decoding():
         _fill_cache(worker.local.model, worker.policy.batch_size, chance.choices(words, k=length))
     finite = all(weight.isfinite().all() for weight in worker.local.trainable().values())

@@ -6,30 +6,30 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from deepagents_rl.agent.local.hardware import find_hardware
-from deepagents_rl.agent.local.loading import ResolvedModel
-from deepagents_rl.agent.local.memory import describe
 from deepagents_rl.config import Config, dump_config, with_values
 from deepagents_rl.errors import InputError
 from deepagents_rl.grading import open_grader
-from deepagents_rl.report.stats import detectable_gain
+from deepagents_rl.hub.store import HubStore
+from deepagents_rl.model.hardware import find_hardware
+from deepagents_rl.model.load import ResolvedModel
+from deepagents_rl.model.memory import describe
+from deepagents_rl.runs.folder import RunFolder, check_free, locked
+from deepagents_rl.runs.layout import RunLayout
+from deepagents_rl.runs.scores.stats import detectable_gain
 from deepagents_rl.sandbox import Sandbox, protected_files
 from deepagents_rl.secrets import Secrets, needed_secrets
-from deepagents_rl.tasks.sources import frozen_sources
+from deepagents_rl.tasks.sources.fetching import frozen_sources
 from deepagents_rl.textfiles import read_text, write_atomically
-from deepagents_rl.tracking.hub import HubStore
-from deepagents_rl.tracking.layout import RunLayout
 from deepagents_rl.tracking.remote import open_trackers
-from deepagents_rl.tracking.run_folder import RunFolder, check_free, locked
 from deepagents_rl.train import checkpoints
-from deepagents_rl.train.course import load_course, make_envs
-from deepagents_rl.train.crew import lead
-from deepagents_rl.train.journal import Journal
+from deepagents_rl.train.distributed.workers import lead
+from deepagents_rl.train.plan import load_plan, make_envs
+from deepagents_rl.train.reporter import RunReporter
 from deepagents_rl.train.resuming import resume_run, starting_adapter
-from deepagents_rl.train.run import Run
+from deepagents_rl.train.sft import scripts_for
 from deepagents_rl.train.smoke import smoke_config, smoke_test
 from deepagents_rl.train.state import RunState
-from deepagents_rl.train.warm_start import scripts_for
+from deepagents_rl.train.trainer import Run
 
 log = logging.getLogger(__name__)
 
@@ -72,13 +72,13 @@ def train(config: Config, secrets: Secrets, out: Path | None = None, *, resume: 
         if any(env.needs_grader for env in envs):
             grader = stack.enter_context(open_grader(config.grader, sandbox, secrets.get("SWE_GRADER_TOKEN")))
         stack.callback(sandbox.interrupt)
-        course = load_course(config, envs, grader, secrets, state)
-        warm_start = scripts_for(config, course) if config.sft.examples and not (state and state.step) else []
-        split = "test" if "test" in course.held_out else "eval"
-        log.info("%s", _power(split, len(course.held_out[split].tasks)))
+        plan = load_plan(config, envs, grader, secrets, state)
+        warm_start = scripts_for(config, plan) if config.sft.examples and not (state and state.step) else []
+        split = "test" if "test" in plan.held_out else "eval"
+        log.info("%s", _power(split, len(plan.held_out[split].tasks)))
 
-        crew = stack.enter_context(lead(_pinned(config, layout) if state else config, sandbox, protected, token))
-        local = crew.worker.local
+        workers = stack.enter_context(lead(_pinned(config, layout) if state else config, sandbox, protected, token))
+        local = workers.worker.local
         log.info("%s", "; ".join(describe(local.plan, hardware)))
         if not state:
             write_atomically(layout.resolved_model, json.dumps(local.resolved.model_dump(), indent=1) + "\n")
@@ -86,11 +86,11 @@ def train(config: Config, secrets: Secrets, out: Path | None = None, *, resume: 
         folder.write_config(dump_config(config), state.step if state else None)
 
         trackers = stack.enter_context(open_trackers(config, secrets, run_id=folder.run_id, folder=layout.root))
-        journal = Journal(folder, trackers, hub)
+        reporter = RunReporter(folder, trackers, hub)
         state = state or RunState(
-            identity=_identity(config), starting_adapter=starting_adapter(local), training=course.training
+            identity=_identity(config), starting_adapter=starting_adapter(local), training=plan.training
         )
-        run = Run(config, course, crew, grader, journal, state)
+        run = Run(config, plan, workers, grader, reporter, state)
         if saved:
             resume_run(run, saved)
         if smoke:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from deepagents_rl.agent.loop import Attempt
 from deepagents_rl.records import Record
-from deepagents_rl.tracking.conditions import Conditions
+from deepagents_rl.runs.conditions import Conditions
 from deepagents_rl.train.curriculum import Curriculum
 
 

@@ -4,16 +4,16 @@ import json
 from collections.abc import Sequence
 from statistics import fmean
 
-from deepagents_rl.agent.local.memory import GB
 from deepagents_rl.envs.base import Environment
+from deepagents_rl.model.memory import GB
 from deepagents_rl.records import Episode
-from deepagents_rl.tracking.events import Evaluated, StepDone
-from deepagents_rl.tracking.summary import rollout_metrics
+from deepagents_rl.runs.events import Evaluated, StepDone
+from deepagents_rl.runs.summary import rollout_metrics
 from deepagents_rl.train.evaluation import Evaluator
-from deepagents_rl.train.groups import has_signal, is_flat, rewards
+from deepagents_rl.train.grpo.groups import has_signal, is_flat, rewards
 from deepagents_rl.train.schedule import duration
 from deepagents_rl.train.state import RunState
-from deepagents_rl.train.stepping import Stepped
+from deepagents_rl.train.step import Stepped
 
 
 def step_event(done: Stepped, state: RunState, env: Environment, peak_bytes: int) -> StepDone:

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from deepagents_rl.tracking.conditions import Conditions
-from deepagents_rl.tracking.summary import evaluation
+from deepagents_rl.runs.conditions import Conditions
+from deepagents_rl.runs.summary import evaluation
 from tests.report.commands import call
 from tests.report.runs import episode, group, held_out, write_lines, write_run
 

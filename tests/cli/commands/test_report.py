@@ -5,12 +5,12 @@ import urllib.request
 
 import pytest
 
+from deepagents_rl.hub.store import HubStore
 from deepagents_rl.report import watching
 from deepagents_rl.report.locations import locate_runs
+from deepagents_rl.runs.events import Finished, Started
+from deepagents_rl.runs.layout import RunLayout
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.tracking.events import Finished, Started
-from deepagents_rl.tracking.hub import HubStore
-from deepagents_rl.tracking.layout import RunLayout
 from tests.report.commands import call
 from tests.report.runs import held_out, step_event, write_lines, write_run
 from tests.standins.hub import HubStandIn

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from deepagents_rl.envs.code.fixed_files import FixedFile
 from deepagents_rl.envs.debugger.bugs import Fix, find_bug, read_fix
-from deepagents_rl.envs.fixed_files import FixedFile
 
 SOURCE = """\
 LIMIT = 3

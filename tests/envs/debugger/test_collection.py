@@ -7,12 +7,12 @@ from statistics import fmean
 
 import pytest
 
+from deepagents_rl.envs.code.fixed_files import fixed_files
 from deepagents_rl.envs.debugger.bugs import find_bug, read_fix, short_name
 from deepagents_rl.envs.debugger.diagnosis import describe_bug, hypothesis_score, localization_score
 from deepagents_rl.envs.debugger.turns import Action, Confidence, Statement
-from deepagents_rl.envs.fixed_files import fixed_files
 from deepagents_rl.tasks import load_tasks, source_tree
-from deepagents_rl.tasks.patches import parse_patch
+from deepagents_rl.tasks.patches.parsing import parse_patch
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ import pytest
 from deepagents_rl.envs.debugger.turns import Statement, format_turn
 from deepagents_rl.errors import InputError
 from deepagents_rl.tasks import load_tasks
-from deepagents_rl.tasks.diffs import make_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 from tests.envs.answering import outcome_of, prompt_of
 from tests.envs.playing import environment, play_turns
 from tests.tasks.factory import BROKEN, make_task, write_tasks

@@ -3,12 +3,12 @@ import json
 import pytest
 
 from deepagents_rl.agent.budget import estimate_prompt
-from deepagents_rl.envs.fixed_files import fixed_files
+from deepagents_rl.envs.code.fixed_files import fixed_files
 from deepagents_rl.envs.search_replace.blocks import Block, Failure, format_blocks
 from deepagents_rl.errors import InputError
 from deepagents_rl.tasks import load_tasks
-from deepagents_rl.tasks.diffs import make_patch
-from deepagents_rl.tasks.patches import apply_patch
+from deepagents_rl.tasks.patches.parsing import apply_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 from tests.envs.answering import outcome_of, prompt_of
 from tests.envs.playing import environment, play_turns
 from tests.tasks.factory import BROKEN, FIXED, make_task, write_files, write_tasks

@@ -2,7 +2,7 @@ import pytest
 
 from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.config.sandbox import SandboxConfig
-from deepagents_rl.grading.runner import open_runner
+from deepagents_rl.grading.patch_grader import open_runner
 from deepagents_rl.sandbox import Sandbox
 
 

@@ -11,7 +11,7 @@ from deepagents_rl.grading.frameworks.comparisons import Comparisons
 from deepagents_rl.grading.frameworks.project import Project
 from deepagents_rl.grading.frameworks.rewriting import OBSERVER, compile_observed
 from deepagents_rl.records import Task
-from deepagents_rl.tasks.diffs import make_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 from tests.tasks.factory import write_files
 
 

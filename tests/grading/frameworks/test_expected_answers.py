@@ -3,7 +3,7 @@
 import pytest
 
 from deepagents_rl.records import Task
-from deepagents_rl.tasks.diffs import make_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 from tests.tasks.factory import write_files
 
 SUMS = '''\

@@ -5,10 +5,10 @@ import ast
 import pytest
 
 from deepagents_rl.authoring.checking import check_task
+from deepagents_rl.grading.executors.signed_report import planted_code
 from deepagents_rl.grading.results import Outcome
-from deepagents_rl.grading.signed_report import planted_code
 from deepagents_rl.records import Status, Task
-from deepagents_rl.tasks.diffs import make_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 from tests.grading import cases
 from tests.tasks.factory import write_files
 

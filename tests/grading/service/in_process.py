@@ -10,7 +10,7 @@ import requests
 
 from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.errors import InputError
-from deepagents_rl.grading.client import RemoteGrader
+from deepagents_rl.grading.graders.remote import RemoteGrader
 from deepagents_rl.grading.service.app import create_app
 from deepagents_rl.grading.service.catalog import Catalog
 from deepagents_rl.grading.service.jobs import JobQueue

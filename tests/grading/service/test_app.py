@@ -5,8 +5,8 @@ import pytest
 import requests
 
 from deepagents_rl.grading.service import app
-from deepagents_rl.grading.staging import MAX_PATCH_BYTES
 from deepagents_rl.records import Verdict
+from deepagents_rl.tasks.patches.applying import MAX_PATCH_BYTES
 from tests.grading.server_process import wait_until
 from tests.grading.service.in_process import OTHER, TASK, ScriptedRunner, Service, verdict_on
 

@@ -15,7 +15,7 @@ import requests
 from deepagents_rl.config import Config
 from deepagents_rl.errors import DarlError, InputError
 from deepagents_rl.grading import open_grader
-from deepagents_rl.grading.base import Submission
+from deepagents_rl.grading.graders.base import Submission
 from deepagents_rl.grading.service.server import ServerOptions, run_server
 from deepagents_rl.records import Status
 from deepagents_rl.sandbox import Sandbox
@@ -178,7 +178,7 @@ def test_a_start_that_cannot_work_says_why(tasks, tmp_path):
 
 def test_the_client_needs_only_the_base_install():
     blocked = "import sys; sys.modules.update(dict.fromkeys('fastapi uvicorn starlette docker swebench torch'.split()))"
-    subprocess.run([sys.executable, "-c", f"{blocked}; import deepagents_rl.grading.client"], check=True)
+    subprocess.run([sys.executable, "-c", f"{blocked}; import deepagents_rl.grading.graders.remote"], check=True)
 
 
 def test_500_patches_from_16_clients_each_run_once(tmp_path):

@@ -3,7 +3,7 @@ import shutil
 import pytest
 import requests
 
-from deepagents_rl.grading.base import Submission
+from deepagents_rl.grading.graders.base import Submission
 from deepagents_rl.tasks import load_tasks
 from tests.grading.server_process import ServerProcess, wait_until
 from tests.grading.service.in_process import client_of

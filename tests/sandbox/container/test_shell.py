@@ -8,9 +8,10 @@ import pytest
 from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.errors import Fault
 from deepagents_rl.records import ToolCall
-from deepagents_rl.sandbox import Sandbox, Toolbox
-from deepagents_rl.tasks.diffs import make_patch
-from deepagents_rl.tasks.patches import parse_patch
+from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.tasks.patches.parsing import parse_patch
+from deepagents_rl.tasks.patches.writing import make_patch
+from deepagents_rl.tools.toolbox import Toolbox
 from tests.grading.images import new_name
 from tests.tasks.factory import BROKEN, FIXED, make_task, write_files
 

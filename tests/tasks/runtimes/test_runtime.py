@@ -5,7 +5,7 @@ from packaging.requirements import Requirement
 
 from deepagents_rl.records import Task
 from deepagents_rl.tasks import load_tasks, runtime_of
-from deepagents_rl.tasks.diffs import make_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 from deepagents_rl.tasks.runtimes.runtime import _releases
 
 

@@ -7,8 +7,8 @@ import requests
 from deepagents_rl.cli.checks.result import Result
 from deepagents_rl.config import Config
 from deepagents_rl.errors import DarlError
+from deepagents_rl.hub.repo import HubRepo
 from deepagents_rl.secrets import SECRET_NAMES, Secrets, needed_secrets
-from deepagents_rl.tracking.hub_repo import HubRepo
 
 _PATIENCE_S = 15
 

@@ -35,7 +35,7 @@ def gpu(config: Config, secrets: Secrets) -> Result:
     if not all(map(find_spec, ("torch", "trl", "peft"))):
         return Result("skip", 'This install cannot train. To train here too, run: pip install ".[train]"')
     try:
-        from deepagents_rl.agent.local import describe_plan
+        from deepagents_rl.agent.policies.local import describe_plan
     except (ImportError, RuntimeError) as error:
         fix = 'In a new virtual environment, run: pip install ".[train]" -c requirements.lock'
         raise DarlError(f"The training libraries do not import ({error}). {fix}") from error

@@ -6,7 +6,7 @@ from deepagents_rl.cli.checks.result import Result
 from deepagents_rl.config import Config
 from deepagents_rl.errors import DarlError
 from deepagents_rl.grading import open_grader
-from deepagents_rl.grading.base import Submission
+from deepagents_rl.grading.graders.base import Submission
 from deepagents_rl.publishing.inputs import HUB_ROWS, preview_tasks
 from deepagents_rl.recipes import require_planted
 from deepagents_rl.records import Task

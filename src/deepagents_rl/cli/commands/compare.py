@@ -9,7 +9,7 @@ from deepagents_rl.cli.options import AsJson
 from deepagents_rl.errors import DarlError, InputError
 
 if TYPE_CHECKING:
-    from deepagents_rl.report.evaluations import Evaluation
+    from deepagents_rl.runs.evaluations import Evaluation
 
 _SIDE = "An episode file, an eval folder or a run folder. RUN@STEP picks an earlier evaluation."
 
@@ -31,9 +31,9 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Compare two evaluations task by task: B minus A, with a 95% interval and an exact test."""
-    from deepagents_rl.report import stats
-    from deepagents_rl.report.comparing import compare_evaluations
-    from deepagents_rl.report.evaluations import Source, best_pair
+    from deepagents_rl.runs.evaluations import Source, best_pair
+    from deepagents_rl.runs.scores import stats
+    from deepagents_rl.runs.scores.comparing import compare_evaluations
 
     first, second = best_pair(Source.parse(a).evaluations(split), Source.parse(b).evaluations(split))
     comparison = compare_evaluations(first, second, vary or ())
@@ -50,7 +50,7 @@ def compare(
 
 
 def _refusal(names: str, first: "Evaluation", second: "Evaluation", vary: list[str]) -> DarlError:
-    from deepagents_rl.report.comparing import Effect, blocking_rules, changed_tasks, why_not_comparable
+    from deepagents_rl.runs.scores.comparing import Effect, blocking_rules, changed_tasks, why_not_comparable
 
     message = f"{names} cannot be compared, as {why_not_comparable(first, second, vary)}."
     if changes := blocking_rules(first.conditions, second.conditions, vary):

@@ -22,21 +22,21 @@ def evaluate(
     if adapter and base_url:
         raise InputError("Give --adapter or --base-url, not both.")
 
-    from deepagents_rl.agent.evaluating import evaluate_into
+    from deepagents_rl.agent.evaluate import evaluate_into
     from deepagents_rl.agent.policy import Policy
 
     if not base_url:
         require_extra("train", "torch", "transformers", "peft")
-        from deepagents_rl.agent.local import find_hardware
+        from deepagents_rl.model.hardware import find_hardware
 
         config = find_hardware().settle(config)  # the limits that training has here
 
     def open_policy() -> Policy:
         if base_url:
-            from deepagents_rl.agent.api import ApiPolicy
+            from deepagents_rl.agent.policies.api import ApiPolicy
 
             return ApiPolicy(base_url, config.model.id or "", secrets.get("OPENAI_API_KEY"))
-        from deepagents_rl.agent.local import open_local_policy
+        from deepagents_rl.agent.policies.local import open_local_policy
 
         return open_local_policy(config, adapter, secrets.get("HF_TOKEN"))
 

@@ -25,8 +25,8 @@ def export(
     """Export a run's patches, trajectories, successful episodes or merged model."""
     from deepagents_rl.cli.options import read_settings
     from deepagents_rl.errors import InputError, require_extra
-    from deepagents_rl.report.evaluations import Source
-    from deepagents_rl.report.exports.writing import write_atif, write_predictions, write_sft
+    from deepagents_rl.export.writing import write_atif, write_predictions, write_sft
+    from deepagents_rl.runs.evaluations import Source
 
     _, secrets = read_settings()
     source = Source.parse(run)
@@ -37,7 +37,7 @@ def export(
         if split:
             raise InputError("--split chooses episodes, and a merged model has none. Leave it out.")
         require_extra("train", "torch", "transformers", "peft")
-        from deepagents_rl.train.merging import merge
+        from deepagents_rl.export.merged import merge
 
         distance = merge(source.path, source.step, out, secrets.get("HF_TOKEN"))
         print(f"Merged. Its next-token probabilities are within {distance:.3%} of base plus adapter.", file=sys.stderr)

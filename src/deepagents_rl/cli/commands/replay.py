@@ -31,15 +31,15 @@ def replay(
     """Play written model turns through an environment, and show what they earn. Loads no model."""
     from contextlib import suppress
 
+    from deepagents_rl.agent.policies.scripted import ScriptedPolicy
     from deepagents_rl.agent.scoring import run_episodes
-    from deepagents_rl.agent.scripted import ScriptedPolicy
     from deepagents_rl.cli.options import read_settings
-    from deepagents_rl.envs.arena import open_arena
     from deepagents_rl.envs.scripts import read_scripts
+    from deepagents_rl.envs.setup import open_env_setup
     from deepagents_rl.errors import DarlError, Fault
 
     config, secrets = read_settings(None, with_flags(overrides, env, grader))
-    with open_arena(config, tasks, secrets) as arena:
+    with open_env_setup(config, tasks, secrets) as arena:
         if script == "gold":
             scripts = [arena.env.demonstrate(task) for task in arena.tasks]
         else:

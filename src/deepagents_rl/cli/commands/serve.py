@@ -27,7 +27,7 @@ def serve(
     from secrets import token_urlsafe
 
     from deepagents_rl.cli.options import read_settings
-    from deepagents_rl.envs.arena import open_arena
+    from deepagents_rl.envs.setup import open_env_setup
     from deepagents_rl.errors import require_extra
 
     require_extra("grader", "fastapi", "uvicorn", "websockets")
@@ -38,7 +38,7 @@ def serve(
     token = secrets.get(TOKEN_NAME) or token_urlsafe(24)
     with (
         listen(host, port) as listener,
-        open_arena(config, tasks, secrets) as arena,
+        open_env_setup(config, tasks, secrets) as arena,
         Episodes(made_ready(arena), max_episodes) as episodes,
     ):
         if not secrets.get(TOKEN_NAME):

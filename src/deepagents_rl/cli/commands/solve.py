@@ -43,7 +43,7 @@ def solve(
 ) -> None:
     """Have a base model, an adapter or an API model fix an issue, and print the patch."""
     from deepagents_rl.agent import solving
-    from deepagents_rl.agent.api import ApiPolicy
+    from deepagents_rl.agent.policies.api import ApiPolicy
     from deepagents_rl.agent.policy import Job, Policy
     from deepagents_rl.cli.options import read_settings
     from deepagents_rl.config import with_values
@@ -72,7 +72,8 @@ def solve(
         config = with_values(config, _SERVER_LIMITS, overwrite=False)
     else:
         require_extra("train", "torch", "transformers", "peft")
-        from deepagents_rl.agent.local import find_hardware, open_local_policy
+        from deepagents_rl.agent.policies.local import open_local_policy
+        from deepagents_rl.model.hardware import find_hardware
 
         config = find_hardware().settle(config)  # the limits that training has here
     sandbox = Sandbox(config.sandbox, protected_files(config, secrets))
@@ -91,7 +92,7 @@ def solve(
 
 def _deliver(best: "Candidate | None", folder: Path | None) -> None:
     from deepagents_rl.errors import DarlError
-    from deepagents_rl.tasks.patches import PatchError, apply_patch, patch_bytes
+    from deepagents_rl.tasks.patches.parsing import PatchError, apply_patch, patch_bytes
 
     if best is None:
         _say("The model changed nothing. Try more --samples, or name the file in the issue.")

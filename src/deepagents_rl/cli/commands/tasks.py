@@ -53,7 +53,7 @@ def check(spec: Spec, as_json: AsJson = False, overrides: Overrides = None) -> N
     from deepagents_rl.authoring.checking import check_task
     from deepagents_rl.authoring.parallel import in_order
     from deepagents_rl.errors import DarlError
-    from deepagents_rl.grading.runner import open_runner
+    from deepagents_rl.grading.patch_grader import open_runner
     from deepagents_rl.tasks import load_tasks
 
     config, secrets = read_settings(overrides=overrides)
@@ -98,19 +98,19 @@ def make(
 ) -> None:
     """Make tasks by planting bugs in a Python project that has pytest tests. Run it again to resume."""
 
-    from deepagents_rl.authoring.making import ALL_KINDS, Recipe, make_tasks
-    from deepagents_rl.authoring.rewriting import Rewriter
-    from deepagents_rl.authoring.survey import open_project
-    from deepagents_rl.authoring.task_files import check_replaceable, write_tasks
+    from deepagents_rl.authoring.planted.making import ALL_KINDS, MakeOptions, make_tasks
+    from deepagents_rl.authoring.planted.rewriting import Rewriter
+    from deepagents_rl.authoring.planted.survey import open_project
+    from deepagents_rl.authoring.planted.task_files import check_replaceable, write_tasks
     from deepagents_rl.errors import DarlError, InputError
-    from deepagents_rl.grading.runner import open_runner
+    from deepagents_rl.grading.patch_grader import open_runner
 
     config, secrets = read_settings(overrides=overrides)
     if bool(base_url) != bool(model):
         raise InputError("Rewriting statements takes both --base-url and --model.")
     check_replaceable(out)
     rewriter = Rewriter(base_url, model, secrets.get("OPENAI_API_KEY")) if base_url and model else None
-    recipe = Recipe(count, seed, hint, rewriter, config.grader.workers, tuple(kind or ALL_KINDS))
+    recipe = MakeOptions(count, seed, hint, rewriter, config.grader.workers, tuple(kind or ALL_KINDS))
     sandbox = _sandbox(config, secrets, out.resolve(), needed=True)
     project = open_project(repo, sandbox, requirement or (), test_cmd)
     with open_runner(config.grader, sandbox) as runner, _progress_bar() as bar:

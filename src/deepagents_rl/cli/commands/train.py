@@ -63,11 +63,11 @@ def _run(path: Path | None, overrides: list[str], out: Path | None, resume: bool
     require_extra("train", "torch", "trl", "peft", "bitsandbytes")
 
     from deepagents_rl.config import with_values
-    from deepagents_rl.train.placement import is_follower, see_own_gpu_only
+    from deepagents_rl.train.distributed.placement import is_follower, see_own_gpu_only
 
     if is_follower():
         see_own_gpu_only()
-        from deepagents_rl.train.crew import follow
+        from deepagents_rl.train.distributed.workers import follow
 
         follow(secrets.get("HF_TOKEN"))
         return

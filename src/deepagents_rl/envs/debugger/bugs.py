@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from deepagents_rl.envs.fixed_files import FixedFile
-from deepagents_rl.envs.lines import replace_lines, rewrites, split_lines
-from deepagents_rl.envs.symbols import Function, changed_functions, outline
+from deepagents_rl.envs.code.fixed_files import FixedFile
+from deepagents_rl.envs.code.lines import replace_lines, rewrites, split_lines
+from deepagents_rl.envs.code.symbols import Function, changed_functions, outline
 
 MAX_FIX_LINES = 1000
 """Comparing a proposal with the original is quadratic at worst."""

@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterable, Set
 from typing import TypeVar
 
+from deepagents_rl.envs.code.lines import rewrites, split_lines
+from deepagents_rl.envs.code.symbols import outline
 from deepagents_rl.envs.debugger.bugs import Bug, Fix, short_name
 from deepagents_rl.envs.debugger.turns import CITATION, Statement, line_spans
-from deepagents_rl.envs.lines import rewrites, split_lines
-from deepagents_rl.envs.symbols import outline
 
 T = TypeVar("T")
 

@@ -6,19 +6,19 @@ from contextlib import ExitStack, contextmanager
 from math import fsum
 
 from deepagents_rl.envs.base import Environment, Outcome, Score, Session
+from deepagents_rl.envs.code.fixed_files import fixed_files
 from deepagents_rl.envs.debugger.bugs import Bug, find_bug, short_name
 from deepagents_rl.envs.debugger.diagnosis import describe_bug
 from deepagents_rl.envs.debugger.prompts import opening
 from deepagents_rl.envs.debugger.session import Debugging
 from deepagents_rl.envs.debugger.turns import Action, Confidence, Statement, format_turn
-from deepagents_rl.envs.excerpts import prompt_budget, token_bound
-from deepagents_rl.envs.fixed_files import fixed_files
-from deepagents_rl.envs.rewards import harmlessness
+from deepagents_rl.envs.prompts.excerpts import prompt_budget, token_bound
+from deepagents_rl.envs.rewards.presets import harmlessness
 from deepagents_rl.envs.selection import playable
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Script, Task, Verdict
 from deepagents_rl.tasks import python_env
-from deepagents_rl.tasks.patches import parse_patch
+from deepagents_rl.tasks.patches.parsing import parse_patch
 
 log = logging.getLogger(__name__)
 

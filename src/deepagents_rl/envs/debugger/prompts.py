@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from deepagents_rl.envs.base import Prompt
+from deepagents_rl.envs.code.lines import split_lines
 from deepagents_rl.envs.debugger.bugs import Bug
 from deepagents_rl.envs.debugger.turns import Action, Confidence, Statement, format_turn
-from deepagents_rl.envs.excerpts import choose_windows, excerpt, prompt_bound, room_beside, token_bound
-from deepagents_rl.envs.lines import split_lines
+from deepagents_rl.envs.prompts.excerpts import choose_windows, excerpt, prompt_bound, room_beside, token_bound
 from deepagents_rl.envs.tool_use import printable
 from deepagents_rl.records import Message, Task
 

@@ -5,14 +5,15 @@ from functools import cached_property
 from itertools import islice
 
 from deepagents_rl.envs.base import Outcome, Prompt, Step
+from deepagents_rl.envs.code.fixed_files import diff_files, likeness_to_fix
 from deepagents_rl.envs.debugger.bugs import Bug, Fix, read_fix
 from deepagents_rl.envs.debugger.diagnosis import hypothesis_score, localization_score
 from deepagents_rl.envs.debugger.prompts import numbered
 from deepagents_rl.envs.debugger.turns import Action, Confidence, Statement, line_spans, parse_turn
-from deepagents_rl.envs.fixed_files import diff_files, likeness_to_fix
 from deepagents_rl.envs.tool_use import CUT_OFF, printable
 from deepagents_rl.records import ToolCall
-from deepagents_rl.sandbox import Toolbox, Workspace
+from deepagents_rl.sandbox import Workspace
+from deepagents_rl.tools.toolbox import Toolbox
 
 _MOST_LINES = 120
 _NO_TESTS = (4, 5)

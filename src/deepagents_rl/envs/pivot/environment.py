@@ -8,10 +8,10 @@ from deepagents_rl.envs.base import Environment, Outcome, Prompt, Score, Session
 from deepagents_rl.envs.pivot.loading import load_pivots, pivot_of
 from deepagents_rl.envs.pivot.matching import Match, match_answer
 from deepagents_rl.envs.pivot.rows import Pivot
-from deepagents_rl.envs.tool_calls import format_call
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Message, Script, Task, ToolCall, Verdict
 from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.tools.parsing import format_call
 
 _TOOL, _ARGUMENTS = 0.1, 0.4
 

@@ -7,9 +7,9 @@ from itertools import islice
 
 from deepagents_rl.cache import digest
 from deepagents_rl.config import Config
-from deepagents_rl.envs.excerpts import prompt_budget
 from deepagents_rl.envs.pivot.fitting import fit
 from deepagents_rl.envs.pivot.rows import Pivot, read_pivot
+from deepagents_rl.envs.prompts.excerpts import prompt_budget
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Task
 from deepagents_rl.tasks import iter_rows, task_from_row

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from rapidfuzz.distance import Indel
 
 from deepagents_rl.envs.pivot.rows import Pivot
-from deepagents_rl.envs.tool_calls import MAX_CALLS, parse_tool_calls
 from deepagents_rl.envs.tool_use import without_thinking
 from deepagents_rl.records import ToolCall
+from deepagents_rl.tools.parsing import MAX_CALLS, parse_tool_calls
 
 _IGNORED = ("security_risk",)
 """The recorded agent's opinion of its own call, which changes nothing that the call does."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from deepagents_rl.envs.lines import replace_lines, rewrites, split_lines
+from deepagents_rl.envs.code.lines import replace_lines, rewrites, split_lines
 
 MAX_BLOCKS = 256
 """Each block costs a pass over its file."""

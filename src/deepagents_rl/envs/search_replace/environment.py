@@ -8,11 +8,11 @@ from typing import Any
 from deepagents_rl.config import Config
 from deepagents_rl.config.answers import SearchReplaceConfig
 from deepagents_rl.envs.base import Environment, Outcome, Score, Session, Step
-from deepagents_rl.envs.changes import Change
-from deepagents_rl.envs.excerpts import prompt_budget
-from deepagents_rl.envs.fixed_files import FixedFile, diff_files, fixed_files, likeness_to_fix
-from deepagents_rl.envs.likeness import changes_code
-from deepagents_rl.envs.rewards import harmlessness
+from deepagents_rl.envs.code.changes import Change
+from deepagents_rl.envs.code.fixed_files import FixedFile, diff_files, fixed_files, likeness_to_fix
+from deepagents_rl.envs.prompts.excerpts import prompt_budget
+from deepagents_rl.envs.rewards.presets import harmlessness
+from deepagents_rl.envs.rewards.similarity import changes_code
 from deepagents_rl.envs.search_replace.blocks import Failure, apply_blocks, blocks_between, parse_answer
 from deepagents_rl.envs.search_replace.oracle import listed_files, listing_of, with_columns
 from deepagents_rl.envs.search_replace.prompts import Question, answer, ask

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from deepagents_rl.envs.base import Prompt
-from deepagents_rl.envs.excerpts import choose_windows, excerpt, prompt_bound, room_beside
-from deepagents_rl.envs.fixed_files import FixedFile
-from deepagents_rl.envs.lines import rewrites, split_lines
+from deepagents_rl.envs.code.fixed_files import FixedFile
+from deepagents_rl.envs.code.lines import rewrites, split_lines
+from deepagents_rl.envs.prompts.excerpts import choose_windows, excerpt, prompt_bound, room_beside
 from deepagents_rl.envs.search_replace.blocks import Block, format_blocks
 from deepagents_rl.envs.tool_use import printable
 from deepagents_rl.records import Message, Task

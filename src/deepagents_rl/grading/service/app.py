@@ -34,9 +34,9 @@ from deepagents_rl.grading.service.protocol import (
     TaskStates,
     seal,
 )
-from deepagents_rl.grading.staging import MAX_PATCH_BYTES
 from deepagents_rl.records import Record
-from deepagents_rl.tasks.patches import patch_bytes
+from deepagents_rl.tasks.patches.applying import MAX_PATCH_BYTES
+from deepagents_rl.tasks.patches.parsing import patch_bytes
 
 REQUESTS_PER_S = 100
 REQUEST_BURST = 2000

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Sequence
 
 from deepagents_rl.errors import DarlError, Fault, InputError, Unrunnable
-from deepagents_rl.grading.prefetch import prefetch
-from deepagents_rl.grading.runner import Runner
-from deepagents_rl.grading.selection import is_known_to_pass
+from deepagents_rl.grading.graders.prefetch import prefetch
+from deepagents_rl.grading.graders.selection import is_known_to_pass
+from deepagents_rl.grading.patch_grader import Runner
 from deepagents_rl.grading.service.outline import Outliner, differences
 from deepagents_rl.grading.service.protocol import JobRequest, Problem, Refused, TaskState
 from deepagents_rl.grading.service.store import Store

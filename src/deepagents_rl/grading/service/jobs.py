@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple, Self
 
 from deepagents_rl.errors import DarlError, Fault
-from deepagents_rl.grading.runner import Runner
+from deepagents_rl.grading.patch_grader import Runner
 from deepagents_rl.grading.service.protocol import Job, JobRequest, digest_of
 from deepagents_rl.grading.service.store import Store, StoredJob, StoredVerdict
 from deepagents_rl.records import Status, Task, Verdict

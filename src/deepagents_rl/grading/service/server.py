@@ -17,7 +17,7 @@ from rich.console import Console
 from deepagents_rl.cache import cache_dir
 from deepagents_rl.config import Config
 from deepagents_rl.errors import DarlError, InputError
-from deepagents_rl.grading.runner import open_runner
+from deepagents_rl.grading.patch_grader import open_runner
 from deepagents_rl.grading.service.app import create_app
 from deepagents_rl.grading.service.catalog import Catalog
 from deepagents_rl.grading.service.jobs import JobQueue
@@ -29,7 +29,7 @@ from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox, protected_files
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.tasks import load_tasks
-from deepagents_rl.tasks.sources import frozen_sources
+from deepagents_rl.tasks.sources.fetching import frozen_sources
 from deepagents_rl.textfiles import read_text, write_atomically
 
 logger = logging.getLogger(__name__)

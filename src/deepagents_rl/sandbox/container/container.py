@@ -20,7 +20,7 @@ from deepagents_rl.errors import Fault
 from deepagents_rl.sandbox.container.engine import ENGINE_ERRORS, Engine, Limits, as_fault
 from deepagents_rl.sandbox.container.images import Images
 from deepagents_rl.sandbox.container.layout import OURS
-from deepagents_rl.sandbox.trees import FILE, PROGRAM, SYMLINK, Blob
+from deepagents_rl.tasks.trees import FILE, PROGRAM, SYMLINK, Blob
 
 MAX_OUTPUT_BYTES = 32 * 2**20
 CHORE_TIMEOUT_S = 300

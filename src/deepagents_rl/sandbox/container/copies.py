@@ -5,7 +5,7 @@ import shlex
 
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox.container.layout import CONDA_ROOTS, REPO
-from deepagents_rl.tasks.patches import parse_patch
+from deepagents_rl.tasks.patches.parsing import parse_patch
 
 CACHES = ("/root/.cache/pip", *(f"{root}/pkgs" for root in CONDA_ROOTS))
 """Folders of downloaded packages, which nothing needs without a network."""

@@ -14,14 +14,20 @@ from contextlib import ExitStack
 from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.errors import Fault
 from deepagents_rl.records import Task
-from deepagents_rl.sandbox.commands import ENVIRONMENT, UNUSABLE_COMMAND, CommandResult, is_usable, with_limit_named
+from deepagents_rl.sandbox.confinement.commands import (
+    ENVIRONMENT,
+    UNUSABLE_COMMAND,
+    CommandResult,
+    is_usable,
+    with_limit_named,
+)
 from deepagents_rl.sandbox.container.container import CHORE_TIMEOUT_S, KILLED, Container, Execution, open_container
 from deepagents_rl.sandbox.container.copies import CACHES, remove_other_copies
 from deepagents_rl.sandbox.container.engine import Limits
 from deepagents_rl.sandbox.container.images import Images
 from deepagents_rl.sandbox.container.layout import ACTIVATE, OURS, REPO
-from deepagents_rl.sandbox.pool import MAX_NEW_ENTRIES, Slot
-from deepagents_rl.sandbox.trees import (
+from deepagents_rl.sandbox.host.pool import MAX_NEW_ENTRIES, Slot
+from deepagents_rl.tasks.trees import (
     FILE,
     GONE,
     MAX_PATH_LENGTH,

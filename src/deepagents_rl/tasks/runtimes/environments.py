@@ -23,10 +23,10 @@ from deepagents_rl.errors import Fault, InputError
 from deepagents_rl.records import Task
 from deepagents_rl.tasks import fields
 from deepagents_rl.tasks.index import Indexes, pip_indexes, uv_indexes
-from deepagents_rl.tasks.metadata import project_name
 from deepagents_rl.tasks.runtimes.interpreters import find_python, is_own_python
 from deepagents_rl.tasks.runtimes.runtime import runtime_of
-from deepagents_rl.tasks.sources import source_tree
+from deepagents_rl.tasks.sources.fetching import source_tree
+from deepagents_rl.tasks.sources.metadata import project_name
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from importlib.resources import files
 from typing import Any
 
 from deepagents_rl.records import Task
-from deepagents_rl.tasks.diffs import make_patch
-from deepagents_rl.tasks.patches import parse_patch
+from deepagents_rl.tasks.patches.parsing import parse_patch
+from deepagents_rl.tasks.patches.writing import make_patch
 
 _DEFAULTS = {"test_command": "python -m pytest -rA {files}", "generated": {}}
 

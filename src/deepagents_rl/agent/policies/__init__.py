@@ -1,0 +1,1 @@
+"""Whoever writes the turns: a model in this process, a server, or a script."""

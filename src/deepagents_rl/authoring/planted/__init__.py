@@ -1,0 +1,1 @@
+"""Making tasks by planting bugs in a project."""

@@ -1,0 +1,107 @@
+"""Keeping the answer out of a made task's workspace: the tests that fail, and copies of the right code."""
+
+import ast
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from deepagents_rl.authoring.planted.bugs import Bug
+from deepagents_rl.authoring.planted.probing import ProbedTest
+from deepagents_rl.authoring.planted.python_files import Edit, Function, PythonFile, line_span, read_python
+from deepagents_rl.tasks.patches.parsing import is_test_path
+
+_MAX_SEARCHED_BYTES = 2 * 2**20
+_TELLING_CHARS = 25
+"""A shorter line, such as `return None`, is found anywhere and tells nothing."""
+
+
+def _squeezed(lines: Iterable[str]) -> str:
+    return "".join("".join(lines).split())
+
+
+class Copies:
+    """Finds the right code of a bug elsewhere in the tree: in a test, the docs, a vendored copy or bytecode."""
+
+    def __init__(self, tree: Path) -> None:
+        self._texts: dict[str, str] = {}
+        self._compiled = {file.name.partition(".")[0] for file in tree.rglob("*.py[co]")}
+        for file in tree.rglob("*"):
+            if file.is_file() and not file.is_symlink() and file.stat().st_size <= _MAX_SEARCHED_BYTES:
+                data = file.read_bytes()
+                if b"\0" not in data:
+                    self._texts[file.relative_to(tree).as_posix()] = _squeezed([data.decode(errors="replace")])
+
+    def give_away(self, bug: Bug) -> bool:
+        lines = bug.file.lines
+        for edit in bug.edits:
+            right = _squeezed(lines[edit.start : edit.stop])
+            before = [line for line in lines[: edit.start] if line.strip()][-2:]
+            after = [line for line in lines[edit.stop :] if line.strip()][:2]
+            passages = (_squeezed(before) + right, right + _squeezed(after) if len(after) == 2 else None)
+            for path, text in self._texts.items():
+                if path != bug.file.path and right in text:
+                    # Other modules share single lines by chance, and reading those is part of the job.
+                    shows_code = is_test_path(path) or not path.endswith(".py")
+                    if (shows_code and len(right) >= _TELLING_CHARS) or any(p and p in text for p in passages):
+                        return True
+        return Path(bug.file.path).stem in self._compiled
+
+
+def quotes_bug(text: str, bug: Bug) -> bool:
+    """Whether some text holds a faulty line, or the line that should stand there."""
+    squeezed = _squeezed([text])
+    for edit in bug.edits:
+        for line in (*bug.file.lines[edit.start : edit.stop], *edit.lines):
+            code = _squeezed([re.sub(r"^\s*(?:return|if|elif|while)\b|:\s*$", "", line)])
+            telling = len(code) >= 8 or re.search(r"\w[-+*/%<>=!&|]+\w", code)  # unlike a bare name or constant
+            if telling and code in squeezed:
+                return True
+    return False
+
+
+class Hidden(NamedTuple):
+    removal: str
+    """The patch that takes the tests out of the workspace."""
+    test_patch: str
+    sources: dict[str, str]
+    """The code of each test, by id."""
+
+
+def hide_tests(tree: Path, tests: Iterable[ProbedTest]) -> Hidden | None:
+    """Take these tests' functions out of their files. None if one of them is no plain function in a test file."""
+    by_file: dict[str, list[ProbedTest]] = {}
+    for test in tests:
+        by_file.setdefault(test.defined_in, []).append(test)
+    removal, restoration, sources = "", "", {}
+    for path, wanted in sorted(by_file.items()):
+        file = read_python(tree, path)
+        if file is None:
+            return None
+        functions = [(function, parent) for _, function, parent in file.functions()]
+        chosen = {}
+        for test in wanted:
+            function, parent = next((pair for pair in functions if test.line in line_span(pair[0])), (None, None))
+            if function is None or parent is None or function.name not in test.id:
+                return None
+            chosen[function] = parent
+            sources[test.id] = textwrap.dedent("".join(file.lines[at] for at in line_span(function)).replace("\r", ""))
+        remove, restore = file.patches(list(_removals(file, chosen)))
+        removal, restoration = removal + remove, restoration + restore
+    return Hidden(removal, restoration, sources)
+
+
+def _removals(file: PythonFile, parents: dict[Function, ast.AST]) -> Iterator[Edit]:
+    for function, parent in parents.items():
+        span = line_span(function)
+        start = span.start
+        while start and (not file.lines[start - 1].strip() or file.lines[start - 1].lstrip().startswith("#")):
+            start -= 1
+        block = next(value for _, value in ast.iter_fields(parent) if isinstance(value, list) and function in value)
+        earlier = block[: block.index(function)]
+        start = max(start, earlier[-1].end_lineno if earlier else 0)  # such lines may end a long string
+        left_empty = not earlier and not isinstance(parent, ast.Module) and all(node in parents for node in block)
+        first = file.lines[function.lineno - 1]
+        filler = first[: function.col_offset] + "pass" + first[len(first.rstrip("\r\n")) :]
+        yield Edit(start, span.stop, (filler,) if left_empty else ())

@@ -1,0 +1,87 @@
+"""A Python file as numbered lines, which goes back to the same bytes whatever its encoding and line ends."""
+
+import ast
+import io
+import re
+import tokenize
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from deepagents_rl.tasks.patches.writing import make_patch, split_lines
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class Edit(NamedTuple):
+    """Lines `start` up to `stop`, counted from 0, give way to `lines`."""
+
+    start: int
+    stop: int
+    lines: tuple[str, ...]
+
+
+def parse(text: str) -> ast.Module | None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # another project's invalid escapes are not our user's concern
+        try:
+            return ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError):
+            return None
+
+
+@dataclass(frozen=True, eq=False)
+class PythonFile:
+    path: str
+    encoding: str
+    lines: tuple[str, ...]
+    module: ast.Module
+
+    def functions(self) -> Iterator[tuple[str, Function, ast.AST]]:
+        """The functions and methods that lie in no other function, each with its qualified name and its parent."""
+
+        def walk(parent: ast.AST, prefix: str) -> Iterator[tuple[str, Function, ast.AST]]:
+            for node in ast.iter_child_nodes(parent):
+                if isinstance(node, Function):
+                    yield prefix + node.name, node, parent
+                elif not isinstance(node, ast.expr):
+                    yield from walk(node, f"{prefix}{node.name}." if isinstance(node, ast.ClassDef) else prefix)
+
+        return walk(self.module, "")
+
+    def edited(self, edits: Iterable[Edit]) -> str:
+        """The text after edits that do not overlap."""
+        lines = list(self.lines)
+        for edit in sorted(edits, reverse=True):
+            lines[edit.start : edit.stop] = edit.lines
+        return "".join(lines)
+
+    def patches(self, edits: Iterable[Edit]) -> tuple[str, str]:
+        """The patch that makes the edits, and the patch that undoes them."""
+        texts = ("".join(self.lines), self.edited(edits))
+        old, new = (text.encode(self.encoding).decode(errors="surrogateescape") for text in texts)
+        return make_patch(self.path, old, new), make_patch(self.path, new, old)
+
+
+def read_python(tree: Path, path: str) -> PythonFile | None:
+    """None for a file that is not plain Python, or that could not be written back unchanged."""
+    file = tree / path
+    if not path.endswith(".py") or not file.is_file() or file.resolve() != tree.resolve() / path:
+        return None
+    data = file.read_bytes()
+    try:
+        encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
+        text = data.decode(encoding)
+    except (SyntaxError, UnicodeDecodeError):
+        return None
+    # Python ends a line at a lone carriage return, and git does not.
+    module = None if re.search(r"\r(?!\n)", text) or text.encode(encoding) != data else parse(text)
+    return PythonFile(path, encoding, tuple(split_lines(text)), module) if module else None
+
+
+def line_span(function: Function) -> range:
+    """A function's lines, counted from 0, decorators included."""
+    first = min(node.lineno for node in (function, *function.decorator_list))
+    return range(first - 1, function.end_lineno or first)

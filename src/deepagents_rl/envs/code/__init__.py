@@ -1,0 +1,1 @@
+"""Source code as the environments compare and edit it."""

@@ -1,0 +1,1 @@
+"""What an episode in a repository earns."""

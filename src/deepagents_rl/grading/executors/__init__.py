@@ -1,0 +1,1 @@
+"""The places where tests run: the sandbox and Docker."""

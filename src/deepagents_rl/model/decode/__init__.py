@@ -1,0 +1,1 @@
+"""Decoding many episodes as one batch."""

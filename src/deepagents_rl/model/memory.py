@@ -1,0 +1,123 @@
+"""Estimating peak memory from a model's config, and choosing batch sizes that fit."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from deepagents_rl.config import Config
+from deepagents_rl.errors import DarlError
+from deepagents_rl.model.decode.engine import PREFILL_CHUNK
+from deepagents_rl.model.hardware import Hardware
+
+GB = 2**30
+LOGIT_CHUNK = 128
+"""Positions whose full-vocabulary logits exist at once."""
+
+_RUNTIME = GB
+"""The CUDA context, or on a CPU the interpreter and its libraries."""
+_NF4_BYTES = 0.516
+"""Half a byte, and the doubly quantised scales."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    decode_rows: int
+    merge: bool
+    """Decode from a dense copy of the projections."""
+    pack_tokens: int
+    """Tokens after the prompt in one backward pass. A longer episode gets a pass of its own."""
+    checkpointing: bool
+    decode_bytes: int
+    train_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.decode_bytes, self.train_bytes)
+
+
+class Footprint:
+    """Bytes that a dense decoder needs when every episode runs to its limit."""
+
+    def __init__(self, model_config: Any, config: Config, *, training: bool = True) -> None:
+        shape = model_config.get_text_config()
+        self.width = 4 if config.model.dtype == "float32" else 2
+        self.layers, self.hidden, self.vocabulary = shape.num_hidden_layers, shape.hidden_size, shape.vocab_size
+        self.heads = shape.num_attention_heads
+        size = getattr(shape, "head_dim", None) or self.hidden // self.heads
+        self.queries, self.keys = self.heads * size, (getattr(shape, "num_key_value_heads", None) or self.heads) * size
+        self.inner = getattr(shape, "intermediate_size", None) or 4 * self.hidden
+        self.tokens = min(config.env.max_episode_tokens, getattr(shape, "max_position_embeddings", 2**31))
+
+        outputs = 2 * self.queries + 2 * self.keys + 3 * self.inner
+        self.projections = self.layers * self.hidden * outputs
+        embeddings = self.vocabulary * self.hidden * (1 if getattr(shape, "tie_word_embeddings", False) else 2)
+        adapter = self.layers * config.model.lora_rank * (7 * self.hidden + outputs)
+        self.resident = (
+            _RUNTIME
+            + int(self.projections * (_NF4_BYTES if config.model.quantize == "nf4" else self.width))
+            + embeddings * self.width
+            + adapter * (16 if training else 4)  # float32 weights, gradients and two Adam moments
+        )
+        self.cached_token = 2 * self.layers * self.keys * self.width
+        self.prompt, self.group = min(config.env.max_prompt_tokens, self.tokens), config.train.group_size
+
+    def decoding(self, rows: int, merge: bool) -> int:
+        cache = rows * (self.tokens + 512) * self.cached_token
+        prefill = (PREFILL_CHUNK * (4 * self.inner + 6 * self.hidden) + 4 * self.tokens * self.queries) * self.width
+        step = rows * (self.heads * self.tokens + self.vocabulary) * 16
+        return self.resident + merge * self.projections * self.width + cache + max(prefill, step)
+
+    def layer(self, tokens: int, prompt_copies: int, on_gpu: bool) -> int:
+        """What one layer keeps for the backward pass.
+
+        Each episode of a pack attends to its own copy of the prompt's keys and values, which a GPU repeats for every
+        head. Norms, those of queries and keys included, work in float32.
+        """
+        attended = 2 * (self.queries if on_gpu else self.keys) * self.width
+        token = (4 * self.inner + 2 * self.hidden + 3 * self.queries) * self.width + attended
+        return tokens * (token + 4 * (2 * self.hidden + self.queries + self.keys)) + prompt_copies * attended
+
+    def training(self, pack_tokens: int, checkpointing: bool, on_gpu: bool) -> int:
+        tokens = max(self.tokens, self.tokens // 2 + pack_tokens)
+        layer = self.layer(tokens, self.group * self.prompt, on_gpu)
+        inputs = self.layers * tokens * self.hidden * self.width
+        kept = inputs + 2 * layer if checkpointing else (self.layers + 1) * layer
+        prefix = self.tokens * self.cached_token * 2  # the prompt's keys and values, and their gradients
+        return self.resident + kept + prefix + LOGIT_CHUNK * self.vocabulary * 20
+
+
+def plan_memory(model_config: Any, config: Config, hardware: Hardware, *, training: bool = True) -> Plan:
+    """The fastest settings that fit. `config` is settled for the hardware."""
+    budget = int(config.model.memory_gb * GB) if config.model.memory_gb else hardware.memory
+    footprint = Footprint(model_config, config, training=training)
+    on_gpu = hardware.device.type == "cuda"
+
+    # Dense weights are worth giving up half of the rows for, but not more.
+    most = 32 if on_gpu else 16
+    decodes = [(most >> cut, True) for cut in range(6) if most >> cut >= 4]
+    decodes += [(most >> cut, False) for cut in range(6) if most >> cut]
+    rows, merge = next((way for way in decodes if footprint.decoding(*way) <= budget), decodes[-1])
+
+    # A CPU gains nothing from long packs, as its products are at full speed after a few hundred rows.
+    packs = (8192, 4096, 2048, 1024) if on_gpu else (512,)
+    trains = [(pack, checkpointing) for checkpointing in (False, True) for pack in packs]
+    pack, checkpointing = next((way for way in trains if footprint.training(*way, on_gpu) <= budget), trains[-1])
+
+    train_bytes = footprint.training(pack, checkpointing, on_gpu) if training else 0
+    plan = Plan(rows, merge, pack, checkpointing, footprint.decoding(rows, merge), train_bytes)
+    if plan.peak_bytes > budget:
+        raise DarlError(
+            f"This model needs about {plan.peak_bytes / GB:.1f} GB at {footprint.tokens} tokens an episode, and "
+            f"{budget / GB:.1f} GB of the {hardware.name} may be used. Lower env.max_episode_tokens, set "
+            "model.quantize=nf4, choose a smaller model.id, or raise model.memory_gb."
+        )
+    return plan
+
+
+def describe(plan: Plan, hardware: Hardware) -> list[str]:
+    weights = "dense merged" if plan.merge else "stored"
+    recompute = ", recomputing activations" if plan.checkpointing else ""
+    return [
+        f"{hardware.name}, profile {hardware.profile}: a peak of about {plan.peak_bytes / GB:.1f} GB",
+        f"decoding up to {plan.decode_rows} episodes at once from {weights} weights: {plan.decode_bytes / GB:.1f} GB",
+        f"training on {plan.pack_tokens} tokens a pass{recompute}: {plan.train_bytes / GB:.1f} GB",
+    ]

@@ -1,1 +1,0 @@
-"""A run's episodes in the formats of other tools."""

@@ -1,0 +1,1 @@
+"""The run folder and its events, which the report and the trackers both read."""

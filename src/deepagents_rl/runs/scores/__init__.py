@@ -1,0 +1,1 @@
+"""Statistics over episodes, and which scores may be compared."""

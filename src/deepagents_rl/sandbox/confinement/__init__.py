@@ -1,0 +1,1 @@
+"""Running a command where it can reach nothing but its workspace."""

@@ -1,0 +1,1 @@
+"""A workspace's files on this machine: making, resetting and comparing them."""

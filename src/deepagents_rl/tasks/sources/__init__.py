@@ -1,0 +1,1 @@
+"""A task's pristine files, from a folder, a git repository or a source release."""

@@ -1,0 +1,1 @@
+"""The seven tools, and reading the calls that a model writes."""

@@ -1,0 +1,233 @@
+"""The seven tools. A mistake in a call is an observation, never an exception."""
+
+import os
+import posixpath
+import re
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from deepagents_rl.errors import Fault
+from deepagents_rl.records import Record, ToolCall
+from deepagents_rl.sandbox.confinement.commands import shorten
+from deepagents_rl.sandbox.host.byproducts import is_litter
+from deepagents_rl.sandbox.workspace import Workspace
+from deepagents_rl.tasks.trees import PATH_ERRORS, folders_above
+from deepagents_rl.tools import editing
+from deepagents_rl.tools.matches import Match, describe, is_code, source_first
+from deepagents_rl.tools.outlines import outline
+from deepagents_rl.tools.paths import Mistake, files_under, locate, matching
+from deepagents_rl.tools.schemas import READ_LINES, TOOL_NAMES, TOOL_SCHEMAS
+
+_MAX_RESULTS = 100
+_MAX_GLOBBED = 30
+_MAX_OUTLINE_CHARS = 1500
+_MAX_LINE = 500
+_MAX_SEARCHED_BYTES = 512 * 2**20
+_FOOTER = 60
+"""Characters kept free for the line that says what was left out."""
+
+
+class ToolResult(Record):
+    text: str
+    ok: bool = True
+    path: str | None = None
+    """The file that was read, written or edited, relative to the repository."""
+    lines: tuple[int, int] | None = None
+    """The first and last line that `read_file` showed, counted from 1. An outline shows none."""
+
+
+class Toolbox:
+    """`execute` is left out where no sandbox works."""
+
+    def __init__(self, workspace: Workspace, *, names: Sequence[str] = TOOL_NAMES, max_chars: int = 8000) -> None:
+        self.workspace, self.max_chars = workspace, max_chars
+        self.names = tuple(name for name in names if name != "execute" or workspace.can_execute)
+        self.schemas = tuple(TOOL_SCHEMAS[name] for name in self.names)
+
+    def call(self, call: ToolCall) -> ToolResult:
+        try:
+            if call.name not in self.names:
+                raise Mistake(f"There is no tool {call.name[:40]}. Use one of: {', '.join(self.names)}.")
+            arguments = _checked(call.name, call.arguments)
+            with blaming_the_model(self.workspace):
+                result: ToolResult = getattr(self, f"_{call.name}")(**arguments)
+        except Mistake as mistake:
+            result = ToolResult(text=f"Error: {mistake}", ok=False)
+        # A file's name can hold bytes that no tokenizer takes.
+        return result.replace(text=shorten(result.text, self.max_chars).encode(errors="replace").decode())
+
+    def _ls(self, path: str = "/") -> ToolResult:
+        place = locate(self.workspace, path)
+        return self._listing(place.note, list_folder(self.workspace, place.path), "The folder is empty.")
+
+    def _glob(self, pattern: str, path: str = "/") -> ToolResult:
+        place = locate(self.workspace, path)
+        found = sorted(matching(self.workspace, pattern, place.path), key=source_first)
+        return self._listing(place.note, found, "No file matches.", _MAX_GLOBBED)
+
+    def _grep(self, pattern: str, path: str = "/") -> ToolResult:
+        place = locate(self.workspace, path)
+        lines = describe(search(self.workspace, pattern, files_under(self.workspace, place.path)), pattern)
+        literal = " The pattern is literal text, not a regex." if re.search(r"\\|\.[*+]|[|^$]", pattern) else ""
+        return self._listing(place.note, lines, f"No match.{literal}")
+
+    def _read_file(self, file_path: str, offset: int | None = None, limit: int | None = None) -> ToolResult:
+        path, note = locate(self.workspace, file_path)
+        lines = editing.split_lines(editing.decode(read_text_file(self.workspace, path))[0])
+        if offset is None and limit is None and (overview := self._outline(path, lines)):
+            return ToolResult(text=note + overview, path=path)
+        offset = max(offset or 0, 0)
+        if not lines:
+            return ToolResult(text=f"{note}The file is empty.", path=path)
+        if offset >= len(lines):
+            raise Mistake(f"{path} has only {len(lines)} lines.")
+        wanted = lines[offset : offset + (limit if limit and limit > 0 else READ_LINES)]
+        numbered = [
+            f"{n}\t{line[:_MAX_LINE]}{'...' * (len(line) > _MAX_LINE)}" for n, line in enumerate(wanted, offset + 1)
+        ]
+        shown = self._fitting(note, numbered)
+        end = offset + len(shown)
+        footer = f"\n[{len(lines) - end} more lines: use offset={end}]" if end < len(lines) else ""
+        return ToolResult(text=note + "\n".join(shown) + footer, path=path, lines=(offset + 1, end))
+
+    def _write_file(self, file_path: str, content: str) -> ToolResult:
+        path, note = locate(self.workspace, file_path, must_exist=False)
+        before = read_replaceable(self.workspace, path)
+        after = editing.rewrite(before, content)
+        self.workspace.write(path, after)
+        return ToolResult(text=f"{note}Wrote {path}.{editing.syntax_warning(path, before, after)}", path=path)
+
+    def _edit_file(self, file_path: str, old_string: str, new_string: str, replace_all: bool = False) -> ToolResult:
+        path, note = locate(self.workspace, file_path)
+        before = read_text_file(self.workspace, path)
+        after, count = editing.replace(before, old_string, new_string, replace_all)
+        self.workspace.write(path, after)
+        places = f" in {count} places" if count > 1 else ""
+        return ToolResult(text=f"{note}Edited {path}{places}.{editing.syntax_warning(path, before, after)}", path=path)
+
+    def _execute(self, command: str) -> ToolResult:
+        if not command.strip():
+            raise Mistake("The command is empty.")
+        room = max(self.max_chars - 2 * _FOOTER, _FOOTER)
+        try:
+            result = self.workspace.run(command, env=self.workspace.import_path(), max_output=room)
+        except OSError as error:  # whatever goes wrong inside the command is in its result
+            raise _our_fault(self.workspace, error) from error
+        status = f"[exit code {result.exit_code}]" if result.exit_code and not result.limit else ""
+        text = "\n".join(filter(None, (result.output.rstrip(), status))) or "[no output]"
+        return ToolResult(text=text, ok=result.exit_code == 0)
+
+    def _outline(self, path: str, lines: list[str]) -> str:
+        """What stands for a source file that is too long for one read. Empty for any other file."""
+        if len(lines) <= READ_LINES or not is_code(path):
+            return ""
+        heading = f"{path} has {len(lines)} lines. Its outline, with line numbers:"
+        advice = "[To read 40 lines from line N, call read_file with offset=N-1 and limit=40.]"
+        room = min(_MAX_OUTLINE_CHARS, self.max_chars - len(heading) - len(advice) - 2 * _FOOTER)
+        entries = outline("\n".join(lines), room, self.workspace.task.problem_statement)
+        return entries and f"{heading}\n{entries}\n{advice}"
+
+    def _listing(self, note: str, lines: list[str], if_none: str, most: int = _MAX_RESULTS) -> ToolResult:
+        shown = self._fitting(note, lines[:most])
+        footer = "\n[more not shown: narrow it with grep, glob or a path]" if len(shown) < len(lines) else ""
+        return ToolResult(text=note + ("\n".join(shown) or if_none) + footer)
+
+    def _fitting(self, note: str, lines: list[str]) -> list[str]:
+        """As many whole lines as the observation has room for, and at least one."""
+        room = self.max_chars - len(note) - _FOOTER
+        for count, line in enumerate(lines):
+            room -= len(line) + 1
+            if room < 0:
+                return lines[: max(count, 1)]
+        return lines
+
+
+@contextmanager
+def blaming_the_model(workspace: Workspace) -> Iterator[None]:
+    """Hold the workspace still, and sort the errors of its files into the model's and ours."""
+    with workspace.lock:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in PATH_ERRORS:
+                raise _our_fault(workspace, error) from error
+            raise Mistake(f"{error.strerror}.") from error
+
+
+def _our_fault(workspace: Workspace, error: OSError) -> Fault:
+    return Fault(f"A tool failed in {workspace.root}: {shorten(str(error), 300)}. Check the disk and its free space.")
+
+
+def list_folder(workspace: Workspace, path: str) -> list[str]:
+    """Paths that can be passed on as they are. A folder's ends with a slash."""
+    if not (workspace.root / path).is_dir():
+        return [path]
+    with os.scandir(workspace.root / path) as entries:
+        names = [entry.name + "/" * entry.is_dir(follow_symlinks=False) for entry in entries]
+    return sorted(posixpath.join(path, name) for name in names if not is_litter(name))
+
+
+def search(workspace: Workspace, text: str, files: Sequence[str]) -> Iterator[Match]:
+    """The lines that hold a text, file by file."""
+    if not (text := text.strip("\n")) or "\n" in text:
+        raise Mistake("Give one line of text to look for.")
+    budget = _MAX_SEARCHED_BYTES
+    for path in files:
+        with suppress(Mistake, PermissionError):
+            data = read_text_file(workspace, path)
+            budget -= len(data)
+            if text in (content := editing.decode(data)[0]):
+                lines = enumerate(editing.split_lines(content), 1)
+                yield from (Match(path, number, line) for number, line in lines if text in line)
+        if budget < 0:
+            raise Mistake("There is too much to search. Give a narrower path.")
+
+
+def read_bytes(workspace: Workspace, path: str) -> bytes:
+    """The content of a located path."""
+    status = os.lstat(place := f"{workspace.root}/{path}")
+    if stat.S_ISDIR(status.st_mode):
+        raise Mistake(f"{path or '/'} is a folder. It has: {', '.join(list_folder(workspace, path)[:20])}")
+    if not stat.S_ISREG(status.st_mode):
+        raise Mistake(f"{path} is not a regular file.")
+    if status.st_size > editing.MAX_FILE_BYTES:
+        raise Mistake(f"{path} is too large for the file tools.")
+    with open(place, "rb") as file:
+        return file.read()
+
+
+def read_text_file(workspace: Workspace, path: str) -> bytes:
+    if editing.is_binary(data := read_bytes(workspace, path)):
+        raise Mistake(f"{path} is a binary file.")
+    return data
+
+
+def read_replaceable(workspace: Workspace, path: str) -> bytes:
+    """What writing to a located path would replace. Raises `Mistake` if that is no ordinary file."""
+    for folder in folders_above(path):
+        if os.path.lexists(workspace.root / folder) and not (workspace.root / folder).is_dir():
+            raise Mistake(f"{folder} is a file, not a folder.")
+    return read_bytes(workspace, path) if os.path.lexists(workspace.root / path) else b""
+
+
+def _checked(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that the tool takes, as their types. Small models quote numbers and add arguments."""
+    parameters = TOOL_SCHEMAS[name]["function"]["parameters"]
+    arguments: dict[str, Any] = {}
+    for key, schema in parameters["properties"].items():
+        value, kind = given.get(key), schema["type"]
+        word = str(value).strip().lower() if isinstance(value, str | int | float) else ""
+        if value is None:
+            if key in parameters["required"]:
+                raise Mistake(f"{name} needs {', '.join(parameters['required'])}; {key} is missing.")
+        elif kind == "string" and isinstance(value, str | int | float):
+            arguments[key] = str(value)
+        elif kind == "integer" and re.fullmatch(r"-?\d{1,18}(\.0)?", word):
+            arguments[key] = int(word.removesuffix(".0"))
+        elif kind == "boolean" and word in ("true", "false", "1", "0"):
+            arguments[key] = word in ("true", "1")
+        else:
+            raise Mistake(f"{key} must be {'an' if kind == 'integer' else 'a'} {kind}.")
+    return arguments

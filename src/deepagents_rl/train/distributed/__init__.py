@@ -1,0 +1,1 @@
+"""Training with a process for each device."""

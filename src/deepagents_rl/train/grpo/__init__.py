@@ -1,0 +1,1 @@
+"""From scored groups to a change of the weights."""

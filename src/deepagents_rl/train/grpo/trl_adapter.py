@@ -1,0 +1,244 @@
+"""All contact with TRL. Every private name used here is pinned by a test.
+
+`GRPOTrainer` takes a step's episodes through `rollout_func`, and gives the advantages, the loss and the optimiser.
+We step it ourselves, because its `train()` can neither skip a step nor split one unevenly between ranks, and we supply
+the log-probabilities, which also keeps TRL's Triton kernels off the T4. In each rank, TRL takes itself for the only
+process: it gets the whole batch, and `Gradients` adds up the shares.
+"""
+
+import logging
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from datasets import Dataset
+from peft import set_peft_model_state_dict
+from torch import Tensor
+from transformers import PrinterCallback, TrainingArguments
+from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+
+from deepagents_rl.agent.policy import Tokens
+from deepagents_rl.config import Config
+from deepagents_rl.model.load import LocalModel
+from deepagents_rl.train.distributed.ranks import Ranks
+from deepagents_rl.train.grpo.gradients import Gradients
+from deepagents_rl.train.grpo.groups import Sample, has_signal, scored
+from deepagents_rl.train.grpo.packing import Example, Scores
+
+
+class Update(NamedTuple):
+    """`loss` is None if there is no gradient to apply."""
+
+    loss: float | None
+    metrics: dict[str, float]
+    non_finite: bool = False
+
+
+class _Trainer(GRPOTrainer):
+    supplied: tuple[Tensor, Tensor, None]
+
+    def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> tuple[Tensor, Tensor, None]:
+        return self.supplied
+
+
+class Grpo:
+    """Every rank is given all of a step's groups, and computes the gradient of its share."""
+
+    def __init__(self, local: LocalModel, config: Config, ranks: Ranks, scratch: Path) -> None:
+        self.config, self.ranks, self.local, self.scratch = config, ranks, local, scratch
+        self.gradients = Gradients(local, ranks)
+        self._samples: list[Sample] = []
+        os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+        logging.getLogger(GRPOTrainer.__module__).setLevel(logging.ERROR)  # it warns of every masked episode
+        logging.getLogger(TrainingArguments.__module__).setLevel(logging.ERROR)  # and of ranks that it does not lead
+        arguments = GRPOConfig(
+            num_generations=config.train.group_size,
+            per_device_train_batch_size=config.train.group_size,
+            temperature=config.train.temperature,
+            learning_rate=config.train.learning_rate,
+            loss_type="dapo",
+            beta=0.0,
+            pad_to_multiple_of=None,
+            **self._common_arguments(),
+        )
+        self._trainer = _Trainer(
+            model=local.adapter,
+            args=_one_device(arguments),
+            processing_class=local.tokenizer,
+            train_dataset=Dataset.from_dict({"prompt": [""]}),
+            rollout_func=self._rollout,
+            reward_funcs=_reward,
+        )
+        self._trainer.current_gradient_accumulation_steps = 1
+        self._trainer.model.train()
+        self.optimizer = self._trainer.create_optimizer()
+
+    def compute_gradients(self, groups: Sequence[Sequence[Sample]], *, step: int, stale: bool) -> Update:
+        """The gradients for step number `step`. Stale episodes are weighted by how their probability has changed."""
+        useful = [has_signal(group) for group in groups]
+        if not any(useful):
+            return Update(None, {})
+        self._samples = [sample for group in groups for sample in scored(group)]
+        batch = self._trainer._generate_and_score_completions([{"prompt": ""} for _ in self._samples])
+        if stale:
+            batch["old_per_token_logps"] = batch["sampling_per_token_logps"]
+        size = self.config.train.group_size
+        rows = [row for row, advantage in enumerate(batch["advantages"].tolist()) if advantage and useful[row // size]]
+        sums: dict[str, float] = defaultdict(float)
+
+        def backward() -> None:
+            sums.clear()
+            for _, members in groupby(self.ranks.share(rows), key=lambda row: row // size):
+                self._backward(batch, list(members), stale, sums)
+
+        norm = self.gradients.compute(backward)
+        self._trainer._metrics["train"].clear()
+        if not math.isfinite(norm):
+            return Update(None, {}, non_finite=True)
+        rate = self.config.train.learning_rate * min(1.0, step / (self.config.train.warmup_steps + 1))
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        shares = self.ranks.gather(dict(sums))
+        total = {name: sum(share.get(name, 0.0) for share in shares) for name in sorted(set().union(*shares))}
+        loss, tokens = total.pop("loss"), total.pop("tokens")
+        metrics = {f"train/{name}": value / tokens for name, value in total.items()}
+        return Update(loss, metrics | {"train/grad_norm": norm, "train/learning_rate": rate})
+
+    def apply(self) -> None:
+        """Change the weights by the gradients that `compute_gradients` left."""
+        self.optimizer.step()
+        self.gradients.clear()
+
+    def restore(self, weights: dict[str, Tensor], optimizer: dict[str, Any]) -> None:
+        """Take up a saved state. A projection that the saved adapter did not cover starts untrained."""
+        set_peft_model_state_dict(self.local.adapter, weights)
+        names = {weight: name.replace(".default.", ".") for name, weight in self.local.adapter.named_parameters()}
+        ordered = (weight for group in self.optimizer.param_groups for weight in group["params"])
+        places = [place for place, weight in enumerate(ordered) if names[weight] in weights]
+        groups = zip(optimizer["param_groups"], self.optimizer.state_dict()["param_groups"], strict=True)
+        self.optimizer.load_state_dict(
+            {
+                "state": {places[index]: moments for index, moments in optimizer["state"].items()},
+                "param_groups": [saved | {"params": present["params"]} for saved, present in groups],
+            }
+        )
+
+    def run_sft(self, demonstrations: Sequence[Tokens], on_step: Callable[[int, int, float], None]) -> Update:
+        """Supervised training on the model's turns alone, with TRL's `SFTTrainer`."""
+        examples = [Example.of(tokens) for tokens in demonstrations]
+        one_step = self.config.sft.epochs == 1 and len(examples) <= self.config.sft.batch_size
+        arguments = SFTConfig(
+            per_device_train_batch_size=self.config.sft.batch_size,
+            num_train_epochs=self.config.sft.epochs,
+            learning_rate=self.config.sft.learning_rate,
+            warmup_steps=0 if one_step else 0.05,  # a warm-up's first step has a rate of zero
+            max_grad_norm=0.0,  # already clipped
+            max_length=None,
+            remove_unused_columns=False,
+            dataset_kwargs={"skip_prepare_dataset": True},
+            dataloader_pin_memory=False,
+            **self._common_arguments(),
+        )
+        trainer = _Imitator(
+            model=self.local.adapter,
+            args=_one_device(arguments),
+            processing_class=self.local.tokenizer,
+            train_dataset=Dataset.from_dict(
+                {"input_ids": [example.ids for example in examples], "row": range(len(examples))}
+            ),
+            data_collator=lambda rows: {"rows": [row["row"] for row in rows]},
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.examples, trainer.gradients, trainer.on_step = examples, self.gradients, on_step
+        return Update(trainer.train().training_loss, {})
+
+    def _common_arguments(self) -> dict[str, Any]:
+        return {
+            "output_dir": str(self.scratch),
+            "seed": self.config.train.seed,
+            "use_cpu": self.local.device.type == "cpu",
+            "bf16": False,  # it would cast the adapter; `Gradients` handles half precision
+            "fp16": False,
+            "activation_checkpointing": False,
+            "optim": "adamw_torch",
+            "save_strategy": "no",
+            "logging_strategy": "no",
+            "report_to": "none",
+            "disable_tqdm": True,
+        }
+
+    def _rollout(self, prompts: list[str], trainer: GRPOTrainer) -> dict[str, list[Any]]:
+        left_out = Tokens(prompt_ids=(0,), completion_ids=(0,), mask=(0,), logprobs=(0.0,))
+        tokens = [sample.tokens or left_out for sample in self._samples]
+        return {
+            "prompt_ids": [list(t.prompt_ids) for t in tokens],
+            "completion_ids": [list(t.completion_ids) for t in tokens],
+            "logprobs": [list(t.logprobs) for t in tokens],
+            "env_mask": [list(t.mask) for t in tokens],
+            "episode_reward": [sample.reward for sample in self._samples],
+        }
+
+    def _backward(self, batch: dict[str, Tensor], rows: list[int], stale: bool, sums: dict[str, float]) -> None:
+        def loss(members: list[int], scores: list[Scores]) -> Tensor:
+            chosen = [rows[member] for member in members]
+            inputs = {name: value[chosen] if value.dim() else value for name, value in batch.items()}
+            mask = (inputs["completion_mask"] * inputs["tool_mask"]).bool()
+            logprobs, entropies = (torch.cat(column) for column in zip(*scores, strict=True))
+            empty = logprobs.new_zeros(mask.shape)
+            self._trainer.supplied = (empty.masked_scatter(mask, logprobs), empty.masked_scatter(mask, entropies), None)
+            value = self._trainer._compute_loss(self._trainer.model, inputs)
+            del self._trainer.supplied
+            change = logprobs.detach() - inputs["sampling_per_token_logps"][mask]
+            sums["loss"] += value.item()
+            sums["tokens"] += len(change)
+            sums["entropy"] += entropies.sum().item()
+            sums["logprob_gap"] += change.abs().sum().item()
+            sums["importance_ratio"] += change.exp().sum().item() if stale else len(change)
+            return value
+
+        examples = [Example.of(tokens) for row in rows if (tokens := self._samples[row].tokens)]
+        self.gradients.add(examples, loss, self.config.train.temperature)
+
+
+class _Imitator(SFTTrainer):
+    """The mean negative log-likelihood of the trained tokens, through the packed pass."""
+
+    examples: list[Example]
+    gradients: Gradients
+    on_step: Callable[[int, int, float], None]
+
+    def training_step(self, model: Any, inputs: dict[str, list[int]], num_items_in_batch: Any = None) -> Tensor:
+        batch = [self.examples[row] for row in inputs["rows"]]
+        count, mine = sum(len(example.trained) for example in batch), self.gradients.ranks.share(batch)
+        losses: list[float] = []
+
+        def loss(members: list[int], scores: list[Scores]) -> Tensor:
+            value = -torch.cat([score.logprobs for score in scores]).sum() / count
+            losses.append(value.item())
+            return value
+
+        def backward() -> None:
+            losses.clear()
+            if mine:
+                self.gradients.add(mine, loss, temperature=1.0)
+
+        self.gradients.compute(backward)
+        total = sum(self.gradients.ranks.gather(sum(losses)))
+        self.on_step(self.state.global_step + 1, self.state.max_steps, total)
+        return torch.tensor(total, device=self.args.device)
+
+
+def _reward(episode_reward: list[float | None], **_: Any) -> list[float | None]:
+    """The only reward function: TRL leaves an episode out of its group only if every function gives None."""
+    return episode_reward
+
+
+def _one_device(arguments: Any) -> Any:
+    """Keep the trainer from spreading one process over every visible GPU."""
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    return arguments

@@ -1,0 +1,120 @@
+"""What a run plays: its stages and held-out sets, loaded and checked before the model is."""
+
+import logging
+import math
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from deepagents_rl.agent.held_out import HeldOut, choose_held_out, rules_of
+from deepagents_rl.agent.task_sets import gradable, prepare
+from deepagents_rl.cache import digest
+from deepagents_rl.config import Config, with_values
+from deepagents_rl.config.training import StageConfig
+from deepagents_rl.envs import make_env
+from deepagents_rl.envs.base import Environment
+from deepagents_rl.errors import DarlError, InputError
+from deepagents_rl.grading.graders.base import Grader
+from deepagents_rl.records import Task
+from deepagents_rl.runs.conditions import Conditions
+from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.secrets import Secrets
+from deepagents_rl.tasks import check_disjoint
+from deepagents_rl.tasks.identity import row_digest
+from deepagents_rl.tasks.sources.fetching import freeze
+from deepagents_rl.train.state import RunState
+
+log = logging.getLogger(__name__)
+
+_PREPARED = 32
+"""Training tasks of each stage that are fetched up front. The rest are fetched when drawn."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One environment on one set of training tasks."""
+
+    env: Environment
+    tasks: Mapping[str, Task]
+    ends: StageConfig | None
+    """None for the last stage."""
+    name: str = "tasks.train"
+    """For messages."""
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    """All that a run plays, from its first step to its last."""
+
+    stages: tuple[Stage, ...]
+    held_out: Mapping[str, HeldOut]
+    """By split. They are played in the last stage's environment, so that every evaluation compares with step 0."""
+    total_steps: int
+    training: Conditions = field(default_factory=Conditions)
+    """The rules of training, with a digest for each stage's set of tasks."""
+    first_env_state: Mapping[str, Any] = field(default_factory=dict)
+    """Held-out tasks are always posed as at step 0, even by an environment whose prompts change in training."""
+
+    @property
+    def env(self) -> Environment:
+        return self.stages[-1].env
+
+
+def make_envs(config: Config, sandbox: Sandbox) -> list[Environment]:
+    """One for each stage, the last included. Stages with the same environment share it."""
+    make = cache(lambda name: make_env(with_values(config, {"env.name": name}), sandbox))
+    return [make(leg.env) for leg in config.legs()]
+
+
+def load_plan(
+    config: Config, envs: list[Environment], grader: Grader | None, secrets: Secrets, resumed: RunState | None
+) -> TrainingPlan:
+    """`envs` must be as `make_envs` gave them, with nothing learnt or restored."""
+    load = cache(lambda env, spec: env.load_tasks(spec))
+    main = envs[-1]
+    specs = {"eval": config.tasks.eval, "test": config.tasks.test}
+    loaded = {split: load(main, spec) for split, spec in specs.items() if spec}
+    named = {f"tasks.{split}": tasks for split, tasks in loaded.items()}
+
+    stages, contents = [], {}
+    for number, (env, (_, spec, ends)) in enumerate(zip(envs, config.legs(), strict=True), 1):
+        name = f"stage {number}" if ends else "tasks.train"
+        tasks = load(env, spec)
+        check_disjoint({name: tasks, **named})
+        ready = gradable(env, grader, tasks, name)
+        stages.append(Stage(env, {task.instance_id: task for task in ready}, ends, name))
+        contents[f"the tasks in {name}"] = _content(tasks, ready)
+    held_out = {split: _held_out(main, grader, split, tasks, secrets, resumed) for split, tasks in loaded.items()}
+
+    counts = {"train": stages[-1].tasks} | {split: chosen.tasks for split, chosen in held_out.items()}
+    log.info("Preparing tasks: %s", ", ".join(f"{len(tasks)} {name}" for name, tasks in counts.items()))
+    prepare(main, [task for chosen in held_out.values() for task in chosen.tasks])
+    for stage in stages:
+        prepare(stage.env, list(stage.tasks.values())[:_PREPARED])
+    steps = config.train.steps
+    if config.train.epochs:
+        steps = math.ceil(config.train.epochs * len(stages[-1].tasks) / config.train.groups_per_step)
+    rules = {rule: value for env in envs for rule, value in rules_of(env, secrets).items()}
+    rules |= {"train.temperature": config.train.temperature, "train.top_p": config.train.top_p}
+    return TrainingPlan(tuple(stages), held_out, steps, Conditions(rules=rules, tasks=contents), deepcopy(main.state()))
+
+
+def _content(tasks: list[Task], ready: list[Task]) -> str:
+    """A digest of a training set. A commit counts by its name, so that none is fetched before it is drawn."""
+    return digest(sorted(map(row_digest, tasks)), sorted(freeze(ready).values()))
+
+
+def _held_out(
+    env: Environment, grader: Grader | None, split: str, loaded: list[Task], secrets: Secrets, resumed: RunState | None
+) -> HeldOut:
+    """A resumed run keeps to the tasks that it began with: it may have trained on any other."""
+    if resumed and split not in resumed.baseline:
+        raise InputError(f"tasks.{split} was not set when this run began. Use `darl eval` on it, or start a new run.")
+    earlier = {result.instance_id for result in resumed.baseline[split]} if resumed else set()
+    chosen = choose_held_out(env, grader, split, loaded, secrets, earlier)
+    if not chosen.tasks:
+        raise DarlError(f"tasks.{split} has none of the tasks that this run began with. Set it back, or start anew.")
+    log.info("%s", chosen.conditions.plan(f"tasks.{split}"))
+    return chosen
