@@ -10,6 +10,7 @@ it comes, and a second run goes on from there. `--ship` adds the results to the 
 import json
 import statistics
 import time
+import tomllib
 from collections import defaultdict
 from contextlib import closing
 from functools import partial
@@ -17,6 +18,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
 
+import tomli_w
 import typer
 
 from deepagents_rl.authoring.parallel import in_order
@@ -64,12 +66,12 @@ def print_table(results: list[dict[str, Any]]) -> None:
 
 def ship(results: list[dict[str, Any]]) -> None:
     path = Path(str(files("deepagents_rl.grading.graders") / FINDINGS))
-    old = json.loads(path.read_text())
+    old = tomllib.loads(path.read_text())
     problems = dict.fromkeys(old["passed"], "") | old["failed"]
     problems |= {row["instance_id"]: row["problem"] for row in results if row["tried"]}
     passed = sorted(name for name, problem in problems.items() if not problem)
     failed = {name: problem for name, problem in sorted(problems.items()) if problem}
-    path.write_text(json.dumps({"passed": passed, "failed": failed}, indent=1) + "\n")
+    path.write_text(tomli_w.dumps({"passed": passed, "failed": failed}))
 
 
 def main(

@@ -1,9 +1,9 @@
 """Choosing, before the model loads, the tasks that this machine can grade, and naming the others."""
 
-import json
 import logging
 import platform
 import sys
+import tomllib
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Executor
@@ -20,7 +20,7 @@ from deepagents_rl.tasks.patches.parsing import PatchError
 
 log = logging.getLogger(__name__)
 
-FINDINGS = "swebench_findings.json"
+FINDINGS = "swebench_findings.toml"
 """Which official rows passed in the sandbox, and why the others did not. benchmarks/swebench.py writes it."""
 
 
@@ -62,7 +62,7 @@ def _shipped_findings() -> dict[str, str]:
     """The reason for each row that failed, and "" for each that passed. They hold for one kind of machine."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return {}
-    findings = json.loads(files(__package__).joinpath(FINDINGS).read_text())
+    findings = tomllib.loads(files(__package__).joinpath(FINDINGS).read_text())
     return dict.fromkeys(findings["passed"], "") | findings["failed"]
 
 
