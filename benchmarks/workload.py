@@ -140,7 +140,7 @@ class _Scripted(Sampler):
     """Does all the work of sampling, then gives the script's token."""
 
     def __init__(self, job: Job, device: torch.device, ids: list[int]) -> None:
-        super().__init__(job, device)
+        super().__init__(device, job.seed, job.temperature, job.top_p)
         self._ids = iter(torch.tensor(ids, device=device))
 
     def choose(self, logprobs: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from enum import StrEnum
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -84,6 +84,23 @@ class Message(Record):
         if self.calls:
             entry["tool_calls"] = [{"type": "function", "function": call.model_dump()} for call in self.calls]
         return entry
+
+
+class Reply(NamedTuple):
+    """One turn as a policy wrote it. `cut_off` means that it reached its token limit."""
+
+    text: str
+    n_tokens: int
+    cut_off: bool = False
+
+
+class Tokens(Record):
+    """An episode as the model met it. `mask` is 1 exactly where a completion id was sampled."""
+
+    prompt_ids: tuple[int, ...]
+    completion_ids: tuple[int, ...]
+    mask: tuple[int, ...]
+    logprobs: tuple[float, ...]
 
 
 class Status(StrEnum):

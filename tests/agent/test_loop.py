@@ -7,12 +7,12 @@ import pytest
 from deepagents_rl.agent.budget import estimate_tokens
 from deepagents_rl.agent.loop import play
 from deepagents_rl.agent.policies.scripted import ScriptedPolicy
-from deepagents_rl.agent.policy import Job, Reply
+from deepagents_rl.agent.policy import Job
 from deepagents_rl.agent.scoring import run_episodes
 from deepagents_rl.config import load_config
 from deepagents_rl.envs import Environment, Outcome, Prompt, Score, Step
 from deepagents_rl.errors import Fault
-from deepagents_rl.records import Message, Script, Stop, Task, Verdict
+from deepagents_rl.records import Message, Reply, Script, Stop, Task, Verdict
 from tests.envs.playing import Failing, play_turns
 
 TASK = Task(instance_id="t", problem_statement="Go.")

@@ -32,7 +32,7 @@ def scripted_sampler(policy, job):
     chat = policy.local.chat
     turns = [*[(*fix, note), (note,), ()][job.sample % 3], "Done."]
     ids = iter(token for turn in turns for token in (*chat.encode(turn), chat.end_of_turn))
-    sampler = Sampler(job, policy.local.device)
+    sampler = Sampler(policy.local.device, job.seed, job.temperature, job.top_p)
     sampler.choose = lambda logprobs: torch.tensor(next(ids))
     return sampler
 

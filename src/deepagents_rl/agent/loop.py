@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from deepagents_rl.agent.budget import cut_together, fit_prompt
-from deepagents_rl.agent.policy import Conversation, Job, Policy, Reply, Tokens
+from deepagents_rl.agent.policy import Conversation, Job, Policy
 from deepagents_rl.envs.base import Environment, Outcome, Prompt, Session
 from deepagents_rl.errors import DarlError
-from deepagents_rl.records import Episode, Record, Stop, Turn
+from deepagents_rl.records import Episode, Record, Reply, Stop, Tokens, Turn
 
 _TURN_RESERVE = 48
 """Tokens kept free after an observation, for the template's markup and the start of a turn."""

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from deepagents_rl.envs.base import Prompt
-from deepagents_rl.records import Message, Record, Task
+from deepagents_rl.records import Message, Reply, Task, Tokens
 
 
 class Job(NamedTuple):
@@ -17,21 +17,6 @@ class Job(NamedTuple):
     top_p: float = 1.0
     group: int = 0
     sample: int = 0
-
-
-class Reply(NamedTuple):
-    text: str
-    n_tokens: int
-    cut_off: bool = False
-
-
-class Tokens(Record):
-    """An episode as the model met it. `mask` is 1 exactly where a completion id was sampled."""
-
-    prompt_ids: tuple[int, ...]
-    completion_ids: tuple[int, ...]
-    mask: tuple[int, ...]
-    logprobs: tuple[float, ...]
 
 
 class Conversation(Protocol):

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from queue import Empty, SimpleQueue
 
 from deepagents_rl.agent.budget import estimate_prompt, estimate_tokens
-from deepagents_rl.agent.policy import Conversation, Job, Reply
+from deepagents_rl.agent.policy import Conversation, Job
 from deepagents_rl.agent.scoring import run_episodes
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.envs.setup import EnvSetup
 from deepagents_rl.errors import DarlError, Fault
-from deepagents_rl.records import Episode, Message, Stop, Task
+from deepagents_rl.records import Episode, Message, Reply, Stop, Task
 from deepagents_rl.serving.protocol import Action, Code, Observation, Refusal, Result, State
 
 log = logging.getLogger(__name__)

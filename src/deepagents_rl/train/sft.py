@@ -8,11 +8,11 @@ from pathlib import Path
 
 from deepagents_rl.agent.loop import play
 from deepagents_rl.agent.policies.local import LocalPolicy
-from deepagents_rl.agent.policy import Conversation, Job, Reply, Tokens
+from deepagents_rl.agent.policy import Conversation, Job
 from deepagents_rl.config import Config
 from deepagents_rl.errors import DarlError, InputError
 from deepagents_rl.model.decode.transcript import Transcript
-from deepagents_rl.records import Script, Stop
+from deepagents_rl.records import Reply, Script, Stop, Tokens
 from deepagents_rl.runs.layout import RunLayout
 from deepagents_rl.runs.reading import read_episodes
 from deepagents_rl.train.plan import Stage, TrainingPlan

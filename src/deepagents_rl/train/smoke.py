@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from peft import load_peft_weights
 
-from deepagents_rl.agent.policy import Job, Tokens
+from deepagents_rl.agent.policy import Job
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.errors import DarlError
 from deepagents_rl.grading.graders.base import Submission
@@ -23,7 +23,7 @@ from deepagents_rl.model.decode.engine import PREFILL_CHUNK
 from deepagents_rl.model.decode.kv_cache import KVCache
 from deepagents_rl.model.hardware import peak_memory
 from deepagents_rl.model.memory import GB
-from deepagents_rl.records import Script
+from deepagents_rl.records import Script, Tokens
 from deepagents_rl.runs.events import SmokeTested
 from deepagents_rl.runs.reading import read_episodes
 from deepagents_rl.textfiles import write_atomically

@@ -124,7 +124,7 @@ def test_trained_ids_are_the_sampled_ids_and_the_rest_is_masked(tiny_model):
             return torch.tensor(next(script))
 
     policy = LocalPolicy(local)
-    policy.sampler = lambda job: Spelling(job, local.device)
+    policy.sampler = lambda job: Spelling(local.device)
     with policy.converse([Job(TASK)]) as (row,):
         row.begin(ask("hi"))
         row.force("ls")
@@ -242,6 +242,6 @@ def test_replies_fail_once_the_batch_is_left(tiny_model):
 )
 def test_tokens_are_drawn_with_the_right_frequencies(temperature, top_p, expected):
     draws = 4000
-    sampler = Sampler(Job(TASK, 0, temperature, top_p), torch.device("cpu"))
+    sampler = Sampler(torch.device("cpu"), 0, temperature, top_p)
     tokens = [token for token, _ in sample(torch.tensor([[0.6, 0.3, 0.1]] * draws).log(), [sampler] * draws)]
     assert [tokens.count(token) / draws for token in range(3)] == pytest.approx(expected, abs=0.025)

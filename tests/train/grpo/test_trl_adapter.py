@@ -10,10 +10,10 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from deepagents_rl.agent.policy import Tokens
 from deepagents_rl.errors import DarlError
 from deepagents_rl.model import attention
 from deepagents_rl.model.memory import Footprint
+from deepagents_rl.records import Tokens
 from deepagents_rl.train.distributed.ranks import Ranks
 from deepagents_rl.train.grpo import gradients, packing
 from deepagents_rl.train.grpo.groups import Sample

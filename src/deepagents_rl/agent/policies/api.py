@@ -8,11 +8,11 @@ from itertools import takewhile
 from typing import Any
 
 from deepagents_rl.agent.budget import estimate_prompt, estimate_tokens
-from deepagents_rl.agent.policy import Conversation, Job, Reply
+from deepagents_rl.agent.policy import Conversation, Job
 from deepagents_rl.api_client import Answer, ApiClient, Completion, Function, NativeCall, UnparsableCall
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.model.plain_tools import as_plain_text, with_tools_listed
-from deepagents_rl.records import Message, ToolCall
+from deepagents_rl.records import Message, Reply, ToolCall
 from deepagents_rl.tools.parsing import format_call
 
 _FULL = 2**62

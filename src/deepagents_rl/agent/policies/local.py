@@ -3,21 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
-
-import torch
+from contextlib import AbstractContextManager, contextmanager
 
 from deepagents_rl.agent.policy import Conversation, Job
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.envs.base import Prompt
-from deepagents_rl.model.attention import own_attention
-from deepagents_rl.model.decode.engine import Engine
+from deepagents_rl.model.decode.engine import Engine, decoding
 from deepagents_rl.model.decode.sampler import Sampler
 from deepagents_rl.model.hardware import find_hardware, memory_errors, release_freed_memory
 from deepagents_rl.model.load import LocalModel, load_model
 from deepagents_rl.model.locate import DEFAULT_MODELS, locate
 from deepagents_rl.model.memory import describe, plan_memory
-from deepagents_rl.model.projections import merged_weights
 
 
 class LocalPolicy:
@@ -37,7 +33,7 @@ class LocalPolicy:
         return len(self.local.chat.opening(prompt))
 
     def sampler(self, job: Job) -> Sampler:
-        return Sampler(job, self.local.device)
+        return Sampler(self.local.device, job.seed, job.temperature, job.top_p)
 
     def shrink(self) -> bool:
         """Use less memory from now on, if that is still possible."""
@@ -64,12 +60,9 @@ class LocalPolicy:
             engine.serve()
         release_freed_memory()
 
-    @contextmanager
-    def decoding(self) -> Iterator[None]:
+    def decoding(self) -> AbstractContextManager[None]:
         """The model as the engine runs it."""
-        model = self.local.model
-        with merged_weights(model) if self.merge else nullcontext(), own_attention(model), torch.inference_mode():
-            yield
+        return decoding(self.local.model, self.merge)
 
 
 def open_local_policy(config: Config, adapter: str | None = None, token: str | None = None) -> LocalPolicy:

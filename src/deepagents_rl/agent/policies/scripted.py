@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from deepagents_rl.agent.budget import estimate_prompt, estimate_tokens
-from deepagents_rl.agent.policy import Conversation, Job, Reply
+from deepagents_rl.agent.policy import Conversation, Job
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.errors import Fault
-from deepagents_rl.records import Message, Script, Task
+from deepagents_rl.records import Message, Reply, Script, Task
 
 
 class ScriptedPolicy:

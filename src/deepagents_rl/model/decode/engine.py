@@ -4,21 +4,29 @@ import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from deepagents_rl.agent.policy import Reply, Tokens
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.errors import Fault
-from deepagents_rl.model.attention import hidden_states, logits_of
+from deepagents_rl.model.attention import hidden_states, logits_of, own_attention
 from deepagents_rl.model.chat import ChatFormat
 from deepagents_rl.model.decode.kv_cache import KVCache
 from deepagents_rl.model.decode.sampler import Sampler, sample
 from deepagents_rl.model.decode.transcript import Transcript, common_length
+from deepagents_rl.model.projections import merged_weights
+from deepagents_rl.records import Reply, Tokens
 
 PREFILL_CHUNK = 1024
+
+
+@contextmanager
+def decoding(model: Any, merge: bool) -> Iterator[None]:
+    """The model as the engine runs it."""
+    with merged_weights(model) if merge else nullcontext(), own_attention(model), torch.inference_mode():
+        yield
 
 
 class Row(Transcript):

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from deepagents_rl.agent.policy import Tokens
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.model.chat import ChatFormat
-from deepagents_rl.records import Message
+from deepagents_rl.records import Message, Tokens
 
 
 class Transcript:

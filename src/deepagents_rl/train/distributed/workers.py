@@ -11,13 +11,14 @@ import torch
 
 from deepagents_rl.agent.loop import Attempt, play
 from deepagents_rl.agent.policies.local import LocalPolicy
-from deepagents_rl.agent.policy import Job, Tokens
+from deepagents_rl.agent.policy import Job
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.envs import make_env
 from deepagents_rl.envs.base import Environment
 from deepagents_rl.errors import DarlError
 from deepagents_rl.model.hardware import find_hardware
 from deepagents_rl.model.load import load_model
+from deepagents_rl.records import Tokens
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks.sources.fetching import frozen_copies, frozen_sources
 from deepagents_rl.train.distributed.launching import joined, launched

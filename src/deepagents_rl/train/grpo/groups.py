@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from deepagents_rl.agent.loop import Attempt
-from deepagents_rl.agent.policy import Tokens
-from deepagents_rl.records import Episode
+from deepagents_rl.records import Episode, Tokens
 
 _SAME = 1e-6
 

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deepagents_rl.agent.policy import Tokens
 from deepagents_rl.model.attention import Causal, Layer, hidden_states, logits_of, own_attention
 from deepagents_rl.model.decode.transcript import common_length
 from deepagents_rl.model.load import LocalModel
 from deepagents_rl.model.memory import LOGIT_CHUNK
 from deepagents_rl.model.projections import fused_adapters
+from deepagents_rl.records import Tokens
 
 _HEADROOM = 256.0
 """Keeps small probabilities above float16's underflow in the product with the output weights."""

@@ -22,9 +22,9 @@ from torch import Tensor
 from transformers import PrinterCallback, TrainingArguments
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from deepagents_rl.agent.policy import Tokens
 from deepagents_rl.config import Config
 from deepagents_rl.model.load import LocalModel
+from deepagents_rl.records import Tokens
 from deepagents_rl.train.distributed.ranks import Ranks
 from deepagents_rl.train.grpo.gradients import Gradients
 from deepagents_rl.train.grpo.groups import Sample, has_signal, scored
