@@ -30,7 +30,8 @@ from deepagents_rl.grading.patch_grader import Runner, open_runner
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks import load_tasks, python_env, source_tree
-from deepagents_rl.tasks.patches.parsing import apply_patch, parse_patch
+from deepagents_rl.tasks.patches.applying import apply_patch
+from deepagents_rl.tasks.patches.parsing import parse_patch
 
 WARM_UP_ROUNDS = 2
 

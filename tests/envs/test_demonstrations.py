@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from deepagents_rl.envs.demonstrations import replacements
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Stop
+from deepagents_rl.tasks.patches.applying import apply_patch
 from deepagents_rl.tasks.patches.writing import make_patch
 from tests.envs.playing import Failing, calc_task, environment, play, sandbox
 from tests.tasks.factory import BROKEN, FIXED, make_task
@@ -74,7 +75,7 @@ def test_a_fix_of_many_odd_files_is_rebuilt_within_the_turns(tmp_path, name):
     env = environment(f"env.name={name}")
     [episode] = play(env, [task], [env.demonstrate(task)], Failing())
     with sandbox().workspace(task) as workspace:
-        workspace.apply(patch)
+        apply_patch(workspace.root, patch)
         assert (episode.stop, episode.patch) == (Stop.FINISHED, workspace.diff())
 
 

@@ -4,7 +4,8 @@ import pytest
 
 from deepagents_rl.records import Task
 from deepagents_rl.tasks.git import git
-from deepagents_rl.tasks.patches.parsing import apply_patch, parse_patch
+from deepagents_rl.tasks.patches.applying import apply_patch
+from deepagents_rl.tasks.patches.parsing import parse_patch
 from tests.sandbox.test_workspace import contents
 from tests.tasks.factory import commit_files
 from tests.tools.test_toolbox import call

@@ -13,6 +13,7 @@ from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.errors import InputError
 from deepagents_rl.sandbox import OVERSIZE_PATCH, Sandbox
 from deepagents_rl.sandbox.host import pool
+from deepagents_rl.tasks.patches.applying import apply_patch
 from deepagents_rl.tasks.patches.parsing import PatchError, parse_patch
 from deepagents_rl.tasks.patches.writing import make_patch
 from tests.tasks.factory import BROKEN, FIXED, commit_files, make_task
@@ -52,7 +53,7 @@ def test_a_diff_carries_every_kind_of_change_byte_for_byte(sandbox, tmp_path):
         patch, edited = workspace.diff(), contents(workspace.root)
     assert "rename from old_name.txt" in patch and "+a = 9\r\n" in patch
     with sandbox.workspace(task) as workspace:
-        workspace.apply(patch)
+        apply_patch(workspace.root, patch)
         assert contents(workspace.root) == edited
         assert workspace.diff() == patch
         assert workspace.original("latin.py") == AWKWARD["latin.py"]
@@ -120,7 +121,7 @@ def test_git_settings_of_the_models_run_nothing_on_the_host(sandbox, task, tmp_p
             f"chmod +x hook; echo '* filter=x diff=x' > .gitattributes; for k in {keys}; do git config $k {hook}; done"
         )
         assert workspace.run(setup + "; git init -q nested; echo x > nested/file; mkfifo pipe").exit_code == 0
-        workspace.apply(task.patch)
+        apply_patch(workspace.root, task.patch)
         changed = [file.path for file in parse_patch(workspace.diff())]
     assert changed == [".gitattributes", "calc.py", "hook", "nested/file"]
     assert not (tmp_path / "ran").exists()
@@ -187,7 +188,7 @@ def test_a_huge_change_is_an_oversize_patch(sandbox, task, command):
     with sandbox.workspace(task) as workspace:
         assert workspace.files() == ["calc.py", "pkg/notes.txt"]
         with pytest.raises(PatchError):
-            workspace.apply(OVERSIZE_PATCH)
+            apply_patch(workspace.root, OVERSIZE_PATCH)
 
 
 def test_endless_output_and_unusable_commands_are_results(sandbox, task):
@@ -265,7 +266,7 @@ def test_any_name_and_content_survive_diff_and_apply(sandbox, task, files):
             workspace.write(name, data)
         patch, written = workspace.diff(), contents(workspace.root)
     with sandbox.workspace(task) as workspace:
-        workspace.apply(patch)
+        apply_patch(workspace.root, patch)
         assert contents(workspace.root) == written
 
 

@@ -3,7 +3,8 @@ import shutil
 import pytest
 
 from deepagents_rl.tasks import check_disjoint, load_tasks, source_tree
-from deepagents_rl.tasks.patches.parsing import apply_patch, parse_patch
+from deepagents_rl.tasks.patches.applying import apply_patch
+from deepagents_rl.tasks.patches.parsing import parse_patch
 
 TASKS = load_tasks("sample")
 

@@ -15,7 +15,7 @@ from deepagents_rl.records import Task, ToolCall
 from deepagents_rl.tasks import source_tree
 from deepagents_rl.tasks.patches.parsing import parse_patch
 from deepagents_rl.tasks.patches.writing import split_lines
-from deepagents_rl.tools.matches import is_code
+from deepagents_rl.tasks.paths import is_code
 from deepagents_rl.tools.parsing import MAX_CALLS
 from deepagents_rl.tools.schemas import READ_LINES
 

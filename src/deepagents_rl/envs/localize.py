@@ -12,7 +12,8 @@ from deepagents_rl.envs.tool_use import ToolUse, repository_path, without_thinki
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Message, Script, Task, Verdict
 from deepagents_rl.sandbox import Workspace
-from deepagents_rl.tasks.patches.parsing import is_test_path, parse_patch
+from deepagents_rl.tasks.patches.parsing import parse_patch
+from deepagents_rl.tasks.paths import is_test_path
 from deepagents_rl.tools.parsing import MAX_CALLS, format_call
 from deepagents_rl.tools.schemas import READ_ONLY_TOOLS
 

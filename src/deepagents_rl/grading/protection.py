@@ -13,7 +13,8 @@ from deepagents_rl.grading.runner_config import SHARED_CONFIGS, with_runner_sett
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox.host.diffing import OVERSIZE_PATCH, OVERSIZE_REASON
 from deepagents_rl.tasks.patches.applying import FOLDER, MAX_FILES, Tree, check_paths, paths_of
-from deepagents_rl.tasks.patches.parsing import TEST_FOLDERS, FilePatch, PatchError, is_test_file, parse_patch
+from deepagents_rl.tasks.patches.parsing import FilePatch, PatchError, parse_patch
+from deepagents_rl.tasks.paths import TEST_FOLDERS, is_test_file
 from deepagents_rl.tasks.trees import Blob, folders_above
 
 _HOOK_FILES = frozenset(

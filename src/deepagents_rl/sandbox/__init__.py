@@ -2,8 +2,7 @@
 
 from deepagents_rl.sandbox.confinement.commands import CommandResult
 from deepagents_rl.sandbox.host.diffing import OVERSIZE_PATCH
-from deepagents_rl.sandbox.protected import protected_files
-from deepagents_rl.sandbox.sandbox import Sandbox
+from deepagents_rl.sandbox.sandbox import Sandbox, protected_files
 from deepagents_rl.sandbox.workspace import Workspace
 
 __all__ = [

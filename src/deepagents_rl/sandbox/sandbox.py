@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from deepagents_rl.cache import cache_dir
+from deepagents_rl.config import Config
 from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.errors import Fault, InputError
@@ -23,7 +24,8 @@ from deepagents_rl.sandbox.container.layout import image_of, needs_container
 from deepagents_rl.sandbox.host.baseline import Baseline, make_baseline
 from deepagents_rl.sandbox.host.pool import Slot, lease
 from deepagents_rl.sandbox.workspace import Workspace
-from deepagents_rl.tasks import runtime_of, source_tree
+from deepagents_rl.secrets import Secrets
+from deepagents_rl.tasks import runtime_of, source_tree, spec_path
 from deepagents_rl.tasks.patches.parsing import PatchError
 
 if TYPE_CHECKING:
@@ -156,6 +158,11 @@ class Sandbox:
             f"No sandbox works here ({reasons}), so `execute` and local grading are withheld. Install bubblewrap, "
             "or, on a machine with nothing to lose, set sandbox.tier=unconfined."
         )
+
+
+def protected_files(config: Config, secrets: Secrets, *specs: str | Path) -> list[Path]:
+    """The files that every sandbox must hide: the secrets' files, and the task files of the config and of `specs`."""
+    return [*filter(None, (spec_path(spec) for spec in (*config.task_specs(), *specs) if spec)), *secrets.files]
 
 
 def _lease(baseline: Baseline, tier: tiers.Tier | None) -> AbstractContextManager[Slot]:

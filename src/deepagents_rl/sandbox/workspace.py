@@ -17,7 +17,6 @@ from deepagents_rl.sandbox.host import byproducts, diffing
 from deepagents_rl.sandbox.host.history import add_history
 from deepagents_rl.sandbox.host.pool import MAX_NEW_ENTRIES, Slot
 from deepagents_rl.tasks import python_env
-from deepagents_rl.tasks.patches.parsing import apply_patch, parse_patch
 from deepagents_rl.tasks.trees import (
     FILE,
     GONE,
@@ -98,15 +97,6 @@ class Workspace:
             executable = not place.is_symlink() and place.is_file() and place.stat().st_mode & 0o100
             write_blob(place, Blob(FILE | 0o111 if executable else FILE, data), self._slot.owner)
             self._written.add(path)
-
-    def apply(self, patch: str) -> None:
-        """Apply all of a patch or none of it. Raises `PatchError`."""
-        with self.lock:
-            apply_patch(self.root, patch)
-            paths = {file.new_path for file in parse_patch(patch) if file.new_path}
-            self._written |= paths
-            if self._has_run:
-                self._hand_over()
 
     def diff(self) -> str:
         """The patch from the start to now, without the by-products of commands, or `OVERSIZE_PATCH`."""

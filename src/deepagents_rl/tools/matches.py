@@ -1,17 +1,15 @@
 """What a search found, told briefly: the lines if they are few, and otherwise the files."""
 
-import re
 from collections.abc import Iterable
 from itertools import groupby
 from typing import NamedTuple
 
-from deepagents_rl.tasks.patches.parsing import is_test_path
+from deepagents_rl.tasks.paths import is_code, is_test_path
 from deepagents_rl.tools.outlines import defined_name
 
 _MOST_LINES = 20
 _MOST_FILES = 15
 _LONGEST_LINE = 160
-_CODE = re.compile(r"\.(?:py[ix]?|[ch](?:pp)?|cc|cs|go|java|kt|rs|[jt]sx?|php|rb|swift)\Z")
 _DOCS = frozenset({"doc", "docs", "example", "examples", "benchmarks"})
 
 
@@ -31,10 +29,6 @@ class _FileMatches(NamedTuple):
     total: int
     first: list[Match]
     definition: Match | None
-
-
-def is_code(path: str) -> bool:
-    return _CODE.search(path) is not None
 
 
 def source_first(path: str) -> int:

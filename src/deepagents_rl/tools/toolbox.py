@@ -13,9 +13,10 @@ from deepagents_rl.records import Record, ToolCall
 from deepagents_rl.sandbox.confinement.commands import shorten
 from deepagents_rl.sandbox.host.byproducts import is_litter
 from deepagents_rl.sandbox.workspace import Workspace
+from deepagents_rl.tasks.paths import is_code
 from deepagents_rl.tasks.trees import PATH_ERRORS, folders_above
 from deepagents_rl.tools import editing
-from deepagents_rl.tools.matches import Match, describe, is_code, source_first
+from deepagents_rl.tools.matches import Match, describe, source_first
 from deepagents_rl.tools.outlines import outline
 from deepagents_rl.tools.paths import Mistake, files_under, locate, matching
 from deepagents_rl.tools.schemas import READ_LINES, TOOL_NAMES, TOOL_SCHEMAS

@@ -6,7 +6,7 @@ import pytest
 from deepagents_rl.authoring.planted.bugs import paired_bugs, single_bugs, split_of
 from deepagents_rl.authoring.planted.mutations import KINDS
 from deepagents_rl.authoring.planted.python_files import read_python
-from deepagents_rl.tasks.patches.parsing import apply_patch
+from deepagents_rl.tasks.patches.applying import apply_patch
 from tests.tasks.factory import write_files
 
 EXAMPLES = [

@@ -5,7 +5,7 @@ from deepagents_rl.authoring.planted.probing import ProbedTest
 from deepagents_rl.authoring.planted.statements import statement, symptom
 from deepagents_rl.authoring.planted.trials import Failure, Planted
 from deepagents_rl.records import Task
-from deepagents_rl.tasks.patches.parsing import apply_patch
+from deepagents_rl.tasks.patches.applying import apply_patch
 from tests.authoring.planted.test_bugs import bugs_in
 from tests.tasks.factory import write_files
 

@@ -7,7 +7,7 @@ from deepagents_rl.envs.code.fixed_files import fixed_files
 from deepagents_rl.envs.search_replace.blocks import Block, Failure, format_blocks
 from deepagents_rl.errors import InputError
 from deepagents_rl.tasks import load_tasks
-from deepagents_rl.tasks.patches.parsing import apply_patch
+from deepagents_rl.tasks.patches.applying import apply_patch
 from deepagents_rl.tasks.patches.writing import make_patch
 from tests.envs.answering import outcome_of, prompt_of
 from tests.envs.playing import environment, play_turns

@@ -19,6 +19,7 @@ import deepagents_rl
 from deepagents_rl.errors import Fault
 from deepagents_rl.sandbox.confinement import tiers
 from deepagents_rl.tasks import source_tree
+from deepagents_rl.tasks.patches.applying import apply_patch
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="macOS has no such limit")
 
@@ -50,8 +51,8 @@ def wait_until(condition):
 
 
 def test_the_tasks_tests_run(workspace, task):
-    workspace.apply(task.test_patch)
-    workspace.apply(task.patch)
+    apply_patch(workspace.root, task.test_patch)
+    apply_patch(workspace.root, task.patch)
     result = workspace.run(task.test_cmd + " && touch tests/more.py && echo more >> calc.py")
     assert (result.exit_code, "2 passed" in result.output) == (0, True), result.output
 

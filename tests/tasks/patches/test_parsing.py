@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deepagents_rl.tasks.git import git
-from deepagents_rl.tasks.patches.parsing import PatchError, apply_patch, is_test_path, normalize_patch, parse_patch
+from deepagents_rl.tasks.patches.applying import apply_patch
+from deepagents_rl.tasks.patches.parsing import PatchError, normalize_patch, parse_patch
 from deepagents_rl.tasks.patches.writing import make_patch, reverse_patch
+from deepagents_rl.tasks.paths import is_test_path
 from deepagents_rl.textfiles import read_json_rows
 from tests.tasks.factory import commit_files, write_files
 

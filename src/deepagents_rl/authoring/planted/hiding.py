@@ -10,7 +10,7 @@ from typing import NamedTuple
 from deepagents_rl.authoring.planted.bugs import Bug
 from deepagents_rl.authoring.planted.probing import ProbedTest
 from deepagents_rl.authoring.planted.python_files import Edit, Function, PythonFile, line_span, read_python
-from deepagents_rl.tasks.patches.parsing import is_test_path
+from deepagents_rl.tasks.paths import is_test_path
 
 _MAX_SEARCHED_BYTES = 2 * 2**20
 _TELLING_CHARS = 25

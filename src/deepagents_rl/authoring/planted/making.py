@@ -20,7 +20,7 @@ from deepagents_rl.errors import InputError
 from deepagents_rl.grading.patch_grader import Runner
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox
-from deepagents_rl.tasks.patches.parsing import is_test_path
+from deepagents_rl.tasks.paths import is_test_path
 from deepagents_rl.textfiles import write_atomically
 
 log = logging.getLogger(__name__)

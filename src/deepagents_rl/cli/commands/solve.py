@@ -92,7 +92,8 @@ def solve(
 
 def _deliver(best: "Candidate | None", folder: Path | None) -> None:
     from deepagents_rl.errors import DarlError
-    from deepagents_rl.tasks.patches.parsing import PatchError, apply_patch, patch_bytes
+    from deepagents_rl.tasks.patches.applying import apply_patch
+    from deepagents_rl.tasks.patches.parsing import PatchError, patch_bytes
 
     if best is None:
         _say("The model changed nothing. Try more --samples, or name the file in the issue.")

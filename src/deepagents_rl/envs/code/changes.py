@@ -1,16 +1,17 @@
 """A patch as whole files before and after, which is what tells a change of code from one of comments."""
 
 import re
-import tempfile
-from collections.abc import Callable
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from deepagents_rl.envs.code.symbols import changed_functions, outline
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Task
 from deepagents_rl.tasks import source_tree
-from deepagents_rl.tasks.patches.parsing import FilePatch, PatchError, apply_patch, parse_patch
+from deepagents_rl.tasks.patches.applying import changes_by, check_paths, paths_of
+from deepagents_rl.tasks.patches.parsing import FilePatch, PatchError, parse_patch
+from deepagents_rl.tasks.trees import FILE, Blob
 from deepagents_rl.tools.editing import decode
 
 _LINK_OR_SUBMODULE = re.compile(r"^(?:index|new|old|deleted) .* 1[26]0000$", re.MULTILINE)
@@ -69,28 +70,21 @@ def reference_changes(task: Task) -> list[Change]:
 def _contents(patch: str, read: Callable[[str], bytes | None]) -> list[tuple[str, bytes | None, bytes | None]]:
     """Each text file's path, with its bytes before and after."""
     files = [file for file in parse_patch(patch) if _is_text(file)]
-    before = {file.old_path: read(file.old_path) for file in files if file.old_path}
-    with tempfile.TemporaryDirectory(prefix="darl-changes-") as folder:
-        for path, content in before.items():
-            if content is not None:
-                Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, path).write_bytes(content)
-        apply_patch(Path(folder), "".join(file.text for file in files))
-        contents = {
-            file.path: (
-                file.old_path or file.path,
-                before.get(file.old_path or ""),
-                _read_file(Path(folder), file.new_path) if file.new_path else None,
-            )
-            for file in files
-        }
+    check_paths(paths_of(files))
+    before = {path: Blob(FILE, data) for file in files if (path := file.old_path) and (data := read(path)) is not None}
+    after = before | changes_by(files, before.get)
+    contents = {
+        file.path: (file.old_path or file.path, _data(before, file.old_path), _data(after, file.new_path))
+        for file in files
+    }
     return list(contents.values())
 
 
+def _data(blobs: Mapping[str, Blob | None], path: str | None) -> bytes | None:
+    return blob.data if (blob := blobs.get(path or "")) else None
+
+
 def _is_text(file: FilePatch) -> bool:
-    paths = [PurePosixPath(path) for path in (file.old_path, file.new_path) if path]
-    if any(path.is_absolute() or ".." in path.parts for path in paths):
-        raise PatchError(f"{file.path} lies outside the repository")
     return not file.binary and not _LINK_OR_SUBMODULE.search(file.text.partition("\n@@")[0])
 
 

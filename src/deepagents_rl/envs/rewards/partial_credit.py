@@ -9,7 +9,7 @@ from statistics import fmean
 from deepagents_rl.envs.code.changes import Change
 from deepagents_rl.envs.code.symbols import MODULE, outline
 from deepagents_rl.envs.rewards.similarity import change_likeness, changes_code
-from deepagents_rl.tasks.patches.parsing import is_test_path
+from deepagents_rl.tasks.paths import is_test_path
 from deepagents_rl.tools.editing import decode
 
 _Place = tuple[str, str]

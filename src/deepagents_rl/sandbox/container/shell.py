@@ -22,7 +22,7 @@ from deepagents_rl.sandbox.confinement.commands import (
     with_limit_named,
 )
 from deepagents_rl.sandbox.container.container import CHORE_TIMEOUT_S, KILLED, Container, Execution, open_container
-from deepagents_rl.sandbox.container.copies import CACHES, remove_other_copies
+from deepagents_rl.sandbox.container.copy_removal import CACHES, remove_other_copies
 from deepagents_rl.sandbox.container.engine import Limits
 from deepagents_rl.sandbox.container.images import Images
 from deepagents_rl.sandbox.container.layout import ACTIVATE, OURS, REPO

@@ -2,15 +2,15 @@
 
 import hashlib
 import stat
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from deepagents_rl.errors import InputError
-from deepagents_rl.tasks.patches.parsing import PatchError, apply_patch, parse_patch, patch_bytes
-from deepagents_rl.tasks.trees import Blob, folders_above, is_blob, read_blob, scan, write_blob
+from deepagents_rl.tasks.patches.applying import FOLDER, changes_by
+from deepagents_rl.tasks.patches.parsing import PatchError, parse_patch, patch_bytes
+from deepagents_rl.tasks.trees import Blob, folders_above, is_blob, read_blob, scan
 
 _NEVER_COPIED = frozenset({".git", "__pycache__"})
 """Either could hold the code as it was before the bug was planted."""
@@ -18,6 +18,8 @@ _NEVER_COPIED = frozenset({".git", "__pycache__"})
 
 @dataclass(frozen=True)
 class Source:
+    """The listing of a cached source, before any task has changed it."""
+
     root: Path
     files: frozenset[str]
     folders: frozenset[str]
@@ -30,6 +32,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Baseline:
+    """A source with one task's bug planted: what a workspace starts from, and what its diff is against."""
+
     source: Source
     changes: Mapping[str, Blob | None]
     """None stands for a file that is left out."""
@@ -70,18 +74,7 @@ def make_baseline(root: Path, setup_patch: str, left_out: frozenset[str]) -> Bas
 
 
 def _planted(source: Source, patch: str) -> dict[str, Blob | None]:
-    if not patch.strip():
-        return {}
-    touched = {path for file in parse_patch(patch) for path in (file.old_path, file.new_path) if path} & source.files
-    with tempfile.TemporaryDirectory(prefix="darl-") as name:
-        folder = Path(name)
-        for path in touched:
-            if blob := source.blob(path):
-                (folder / path).parent.mkdir(parents=True, exist_ok=True)
-                write_blob(folder / path, blob)
-        apply_patch(folder, patch)
-        after = {path: read_blob(folder / path) for path, found in scan(folder).stamps.items() if is_blob(found[0])}
-    for path in after:
-        if any(above in source.files and above not in touched for above in folders_above(path)):
-            raise PatchError(f"{path} lies beyond a file or a symbolic link")
-    return dict.fromkeys(touched) | after
+    files = parse_patch(patch)
+    if patch.strip() and not files:
+        raise PatchError("it is not a unified diff")
+    return changes_by(files, lambda path: FOLDER if path in source.folders else source.blob(path))

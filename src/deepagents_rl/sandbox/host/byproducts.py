@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Mapping
 
+from deepagents_rl.tasks.paths import is_code
 from deepagents_rl.tasks.trees import Blob, folders_above
-from deepagents_rl.tools.matches import is_code
 
 _MOST_BYTES = 256 * 2**10
 _MOST_FILES = 200

@@ -1,24 +1,17 @@
-"""Reading, repairing and applying unified diffs.
+"""Reading and repairing unified diffs.
 
 A patch is text decoded as UTF-8 with `surrogateescape`, and only `\\n` ends a line, so any bytes survive.
 """
 
 import codecs
-import os
 import re
-import signal
 from dataclasses import dataclass
-from pathlib import Path
 
-from deepagents_rl.errors import DarlError, Fault
-from deepagents_rl.tasks.git import git
+from deepagents_rl.errors import DarlError
 
 _HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*+)"')
 _FIRST_HEADER = re.compile(r"^(?:diff --git |--- ).*", re.MULTILINE)
-_DISK_TROUBLE = re.compile(r": (No space left on device|Disk quota exceeded|Input/output error)$", re.MULTILINE)
-TEST_FOLDERS = frozenset({"test", "tests", "testing", "unit_tests", "unittests", "__tests__"})
-_TEST_FILE = re.compile(r"test_.*\.py|unittest_.*\.py|.*_tests?\.py|tests\.py|conftest\.py", re.DOTALL)
 
 
 class PatchError(DarlError):
@@ -27,12 +20,16 @@ class PatchError(DarlError):
 
 @dataclass(frozen=True)
 class Hunk:
+    """One run of changed lines in a file, with its context."""
+
     lines: tuple[str, ...]
     """Each begins with a space, `+` or `-`, and has no final `\\n`."""
 
 
 @dataclass(frozen=True)
 class FilePatch:
+    """The part of a patch that is about one file."""
+
     old_path: str | None
     """None for a new file."""
     new_path: str | None
@@ -99,39 +96,6 @@ def parse_patch(text: str) -> list[FilePatch]:
         else:
             position += 1
     return files
-
-
-def apply_patch(folder: Path, text: str, *, fuzz: bool = False) -> None:
-    """Apply all of a patch to the files under `folder`, or none of it. A `.git` there is not consulted.
-
-    With `fuzz`, a hunk whose context does not match may be placed by its changed lines alone.
-    """
-    data = patch_bytes(normalize_patch(text))
-    if not data:
-        return
-    # Untrusted code may have written the folder's .git, and git runs the filters that a config names.
-    outside = {"GIT_DIR": os.devnull}
-    options = ["-C0", "--unidiff-zero"] if fuzz else []
-    result = git("apply", "--whitespace=nowarn", *options, "-", cwd=folder, stdin=data, env=outside, check=False)
-    if result.returncode == 0:
-        return
-    if -result.returncode in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL):
-        raise Fault(f"git was stopped while it applied a patch in {folder}. Try again.")
-    complaint = result.stderr.decode(errors="replace").strip()
-    # The patch's own paths appear in git's messages, so it must not be able to pose as a full disk.
-    if (trouble := _DISK_TROUBLE.search(complaint)) and trouble[1] not in _unescape(text):
-        raise Fault(f"A patch could not be written to {folder}: {trouble[1]}. Free some disk space.")
-    raise PatchError("; ".join(line.removeprefix("error: ") for line in complaint.split("\n")[:4])[:500])
-
-
-def is_test_path(path: str) -> bool:
-    """Whether a repository path looks like a test, or lies in a folder of tests."""
-    return is_test_file(path) or not TEST_FOLDERS.isdisjoint(path.split("/")[:-1])
-
-
-def is_test_file(path: str) -> bool:
-    """Whether the file's own name marks it as test code."""
-    return bool(_TEST_FILE.fullmatch(path.rpartition("/")[2]))
 
 
 def _file_starts(lines: list[str], position: int) -> bool:
@@ -202,10 +166,12 @@ def _name(field: str) -> str | None:
 
 def _unquote(name: str) -> str:
     quoted = _QUOTED.match(name)
-    return _unescape(quoted[1]) if quoted else name
+    return unescape(quoted[1]) if quoted else name
 
 
-def _unescape(text: str) -> str:
+def unescape(text: str) -> str:
+    """Undo the backslash escapes with which git quotes a path."""
+
     def byte(escape: re.Match[bytes]) -> bytes:
         return codecs.decode(escape[0], "unicode_escape").encode("latin-1")
 

@@ -16,7 +16,7 @@ from deepagents_rl.grading.protection import apply_own, drop_protected_changes
 from deepagents_rl.grading.results import KEPT_OUTPUT, TestRun
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox.container.container import Container, open_container
-from deepagents_rl.sandbox.container.copies import CACHES, remove_other_copies
+from deepagents_rl.sandbox.container.copy_removal import CACHES, remove_other_copies
 from deepagents_rl.sandbox.container.engine import Engine, Limits
 from deepagents_rl.sandbox.container.images import Images
 from deepagents_rl.sandbox.container.layout import OURS, REPO
