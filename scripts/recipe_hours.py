@@ -96,7 +96,9 @@ class Estimate:
 
     def _stages(self) -> list[tuple[Shape, int]]:
         config = self.config
-        early = [(shape_of(leg.env, leg.tasks), leg.ends.steps or 0) for leg in config.legs() if leg.ends]
+        early = [
+            (shape_of(stage.env, stage.tasks), stage.ends.steps or 0) for stage in config.all_stages() if stage.ends
+        ]
         left = config.train.steps - bool(config.sft.examples) - sum(steps for _, steps in early)
         return [*early, (shape_of(config.env.name, config.tasks.train), left)]
 

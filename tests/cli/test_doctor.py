@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from deepagents_rl.cli.checks import machine
+from deepagents_rl.cli import checks
 from deepagents_rl.cli.main import build_app
 from deepagents_rl.config import load_config
 from deepagents_rl.errors import DarlError
@@ -23,7 +23,7 @@ def services(tmp_path, monkeypatch):
         secrets = {"HF_TOKEN": hub.token, "HF_REPO_ID": "ada/coder"} | wandb.env | langfuse.env
         monkeypatch.chdir(make_project(tmp_path / "project", **secrets))
         monkeypatch.delenv("WANDB_MODE", raising=False)
-        monkeypatch.setattr(machine, "find_spec", lambda name: None)  # a laptop's install
+        monkeypatch.setattr(checks, "find_spec", lambda name: None)  # a laptop's install
         yield hub
 
 
@@ -89,6 +89,6 @@ def test_with_no_config_it_checks_the_default_recipe(services, capsys):
 
 def test_the_gpu_check_gives_the_plan_or_says_that_it_will_not_fit(tmp_path):
     model = f"model.id={make_tiny_model(tmp_path)}"
-    assert machine.gpu(load_config(None, [model]), Secrets()).status == "ok"
+    assert checks.gpu(load_config(None, [model]), Secrets()).status == "ok"
     with pytest.raises(DarlError):
-        machine.gpu(load_config(None, [model, "model.memory_gb=0.0001"]), Secrets())
+        checks.gpu(load_config(None, [model, "model.memory_gb=0.0001"]), Secrets())

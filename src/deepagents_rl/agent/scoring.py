@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from deepagents_rl.agent.loop import Attempt, TurnListener, play
 from deepagents_rl.agent.policy import Job, Policy
 from deepagents_rl.envs.base import Environment
-from deepagents_rl.envs.plugins import with_own_reward
+from deepagents_rl.envs.registry import with_own_reward
 from deepagents_rl.errors import InputError
 from deepagents_rl.grading.graders.base import Grader, Submission
 from deepagents_rl.records import Episode, Status, Stop, Task, Verdict

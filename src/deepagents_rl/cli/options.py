@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -52,13 +53,29 @@ def read_settings(
     return config, secrets
 
 
-def kernel_config(path: Path | None, overrides: Sequence[str] | None) -> Path | None:
-    """With no config, a kernel runs the default recipe, unless `--set` names the tasks of a run of the user's own."""
+def local_settings(path: Path | None, overrides: Sequence[str] | None) -> tuple[Config, Secrets]:
+    """The settings of a run on this machine. With no config, they are the quick start's."""
+    overrides = list(overrides or ())
+    if _left_to_default(path, overrides, "tasks."):
+        # secrets.json names these for real runs. The quick start must not take a repository's plain revision names.
+        remote = {"HF_REPO_ID": "hub.repo_id", "SWE_GRADER_URL": "grader.url"}
+        overrides[:0] = [f"{key}=" for name, key in remote.items() if not os.environ.get(name, "").strip()]
+    return read_settings(path or QUICK_START, overrides)
+
+
+def kernel_settings(
+    path: Path | None, overrides: Sequence[str] | None, *, needs_tasks: bool = True
+) -> tuple[Config, Secrets]:
+    """The settings of a run on Kaggle. With no config, they are the default recipe's, unless `tasks.train` is set."""
     from deepagents_rl.recipes import DEFAULT
 
-    if path or any(item.partition("=")[0].strip() == "tasks.train" for item in overrides or ()):
-        return path
-    return Path(DEFAULT)
+    path = Path(DEFAULT) if _left_to_default(path, overrides or (), "tasks.train") else path
+    return read_settings(path, overrides, needs_tasks=needs_tasks)
+
+
+def _left_to_default(path: Path | None, overrides: Sequence[str], keys: str) -> bool:
+    """Whether the user gave no config, and set no key that starts with `keys`."""
+    return path is None and not any(item.strip().startswith(keys) for item in overrides)
 
 
 def with_flags(overrides: list[str] | None, env: str | None, grader: str | None) -> list[str]:

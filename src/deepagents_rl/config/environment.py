@@ -1,19 +1,79 @@
 """Settings for what the model sees and what it earns."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import NonPositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, NonPositiveFloat, PositiveInt, model_validator
 
-from deepagents_rl.config.answers import DebuggerConfig, PivotConfig, SearchReplaceConfig
 from deepagents_rl.config.section import Section
 
 
+class SearchReplaceConfig(Section):
+    """`[env.search_replace]`: the answer's format, and the columns that a row is read from."""
+
+    require_think: bool = True
+    """An answer without `<think>…</think>` before its blocks is a bad format."""
+    example_until: float = Field(default=0.2, ge=0, le=1)
+    """The worked example leaves the prompt once format accuracy in training reaches this."""
+    train_on_cutoffs: bool = True
+    """An answer cut off by length is a bad format. False also leaves it out of the loss."""
+    run_tests: bool = False
+    """Also grade the edit with the hidden tests."""
+    issue_column: str = "problem_statement"
+    """The column that holds the issue."""
+    files_column: str = "text"
+    """The column that holds `[start of path]` listings. A row that has them needs no checkout."""
+    patch_column: str = "patch"
+    """The column that holds the reference fix."""
+
+
+class DebuggerWeights(Section):
+    """`[env.debugger.weights]`: what each part of the debugger's reward is worth."""
+
+    format: NonNegativeFloat = 0.10
+    """Weight of writing all five fields."""
+    hypothesis: NonNegativeFloat = 0.20
+    """Weight of a specific hypothesis, held with fitting confidence."""
+    localization: NonNegativeFloat = 0.15
+    """Weight of finding the function and the line."""
+    fix: NonNegativeFloat = 0.35
+    """Weight of the hidden tests."""
+    likeness: NonNegativeFloat = 0.10
+    """Weight of likeness to the reference fix."""
+    efficiency: NonNegativeFloat = 0.10
+    """Weight of passing the tests in few turns."""
+
+
+class DebuggerConfig(Section):
+    """`[env.debugger]`: when harder tasks join training, and the reward's weights."""
+
+    tier_steps: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (0, 150, 350)
+    """The steps at which tiers 1, 2 and 3 join training. A task without a `tier` is always in."""
+    weights: DebuggerWeights = DebuggerWeights()
+
+    @model_validator(mode="after")
+    def _starts_with_a_tier(self) -> Self:
+        if min(self.tier_steps) > 0:
+            raise ValueError("one of tier_steps must be 0, or training has no task to start with")
+        return self
+
+
+class PivotConfig(Section):
+    """`[env.pivot]`: how much of a recorded set is used."""
+
+    max_rows: PositiveInt = 2000
+    """Rows to take from each task set. The rest of the stream is not read."""
+
+
 class LocalizeConfig(Section):
+    """`[env.localize]`: how exactly an answer must place the bug."""
+
     require_functions: bool = False
     """Ask for `path::function`. Otherwise functions count only in an answer that names some."""
 
 
 class EnvConfig(Section):
+    """`[env]`: which environment is played, and the limits of an episode."""
+
     name: str = "agent"
     """A built-in environment, or your own as `module:name`."""
     max_turns: PositiveInt = 8
@@ -41,6 +101,8 @@ class EnvConfig(Section):
 
 
 class RewardConfig(Section):
+    """`[reward]`: how an episode is scored."""
+
     preset: Literal["task", "shaped"] = "task"
     """`task` pays only for evidence tied to the task. `shaped` also pays for activity, so junk can earn 0.70."""
     function: str | None = None

@@ -8,6 +8,8 @@ from deepagents_rl.config.section import Section
 
 
 class GraderConfig(Section):
+    """`[grader]`: where hidden tests run, and with what limits."""
+
     url: str | None = None
     """The home grader's address. Without it, patches are graded on this machine."""
     runtime: Literal["auto", "sandbox", "docker"] = "auto"

@@ -8,6 +8,8 @@ from deepagents_rl.config.section import Section
 
 
 class SandboxConfig(Section):
+    """`[sandbox]`: how commands are confined, and what they may use."""
+
     tier: Literal["auto", "bubblewrap", "jail", "seatbelt", "unconfined"] = "auto"
     """How commands are confined. `auto` takes the first tier that passes the probe, and never `unconfined`."""
     command_timeout_s: PositiveFloat = 60

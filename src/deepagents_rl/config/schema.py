@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 from deepagents_rl.config.environment import EnvConfig, RewardConfig
 from deepagents_rl.config.grader import GraderConfig
-from deepagents_rl.config.publishing import HubConfig, KaggleConfig
 from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.config.section import Section
-from deepagents_rl.config.tracking import LangfuseConfig, WandbConfig
+from deepagents_rl.config.services import HubConfig, KaggleConfig, LangfuseConfig, WandbConfig
 from deepagents_rl.config.training import (
     CurriculumConfig,
     EvalConfig,
@@ -20,7 +19,7 @@ from deepagents_rl.config.training import (
 )
 
 
-class Leg(NamedTuple):
+class ResolvedStage(NamedTuple):
     """A stage with its defaults filled in."""
 
     env: str
@@ -30,6 +29,8 @@ class Leg(NamedTuple):
 
 
 class Config(Section):
+    """Every setting. `load_config` builds it once, and it is then passed down unchanged."""
+
     run: RunConfig = RunConfig()
     model: ModelConfig = ModelConfig()
     tasks: TasksConfig = TasksConfig()
@@ -48,11 +49,13 @@ class Config(Section):
     wandb: WandbConfig = WandbConfig()
     langfuse: LangfuseConfig = LangfuseConfig()
 
-    def legs(self) -> list[Leg]:
+    def all_stages(self) -> list[ResolvedStage]:
         """What a run trains through, in order."""
-        early = [Leg(stage.env or self.env.name, stage.train or self.tasks.train, stage) for stage in self.stages]
-        return [*early, Leg(self.env.name, self.tasks.train, None)]
+        early = [
+            ResolvedStage(stage.env or self.env.name, stage.train or self.tasks.train, stage) for stage in self.stages
+        ]
+        return [*early, ResolvedStage(self.env.name, self.tasks.train, None)]
 
     def task_specs(self) -> list[str]:
         """Every set of tasks that a run reads."""
-        return [*(leg.tasks for leg in self.legs()), *filter(None, (self.tasks.eval, self.tasks.test))]
+        return [*(stage.tasks for stage in self.all_stages()), *filter(None, (self.tasks.eval, self.tasks.test))]

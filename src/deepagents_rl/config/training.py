@@ -11,6 +11,8 @@ _Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value
 
 
 class RunConfig(Section):
+    """`[run]`: the run's name, mode and time limit."""
+
     name: str = Field(default="default", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=64)
     """Names the run's folder and its state on the Hub. On Kaggle, the same name resumes."""
     mode: Annotated[Literal["full", "smoke"], _Lower] = "full"
@@ -24,6 +26,8 @@ class RunConfig(Section):
 
 
 class ModelConfig(Section):
+    """`[model]`: the base model, its precision and its adapter."""
+
     id: str | None = None
     """A Hub model, a local folder or an adapter; `owner/name@revision` pins one. Unset: the first default to load."""
     quantize: Literal["auto", "nf4", "none"] = "auto"
@@ -37,6 +41,8 @@ class ModelConfig(Section):
 
 
 class TasksConfig(Section):
+    """`[tasks]`: the tasks to train on, and those that are held out."""
+
     train: str = "hf:SWE-bench/SWE-bench_Lite:dev"
     """Tasks to train on: `PATH`, `PATH:split` or `hf:owner/name:split`."""
     eval: str = "hf:SWE-bench/SWE-bench_Lite:test"
@@ -46,6 +52,8 @@ class TasksConfig(Section):
 
 
 class TrainConfig(Section):
+    """`[train]`: GRPO's sampling and optimiser."""
+
     steps: PositiveInt = 200
     """Optimiser steps."""
     epochs: PositiveFloat | None = None
@@ -73,6 +81,8 @@ class TrainConfig(Section):
 
 
 class EvalConfig(Section):
+    """`[eval]`: the size of an evaluation."""
+
     limit: NonNegativeInt = 16
     """Use at most this many of `tasks.eval`, spread over the file by a fixed rule. 0 uses all."""
     samples: PositiveInt = 1
@@ -80,6 +90,8 @@ class EvalConfig(Section):
 
 
 class CurriculumConfig(Section):
+    """`[curriculum]`: how each step's tasks are drawn."""
+
     sampling: Literal["mixed", "uniform"] = "mixed"
     """`mixed` favours tasks whose recent groups had differing rewards. `uniform` makes shuffled passes over all."""
     explore: float = Field(default=0.2, ge=0, le=1)
@@ -89,6 +101,8 @@ class CurriculumConfig(Section):
 
 
 class StageConfig(Section):
+    """One of `[[stages]]`: an easier environment or task set, and when to move on from it."""
+
     env: str | None = None
     """The stage's environment. Unset: `env.name`."""
     train: str | None = None
@@ -106,6 +120,8 @@ class StageConfig(Section):
 
 
 class SftConfig(Section):
+    """`[sft]`: the warm start on demonstrations."""
+
     examples: NonNegativeInt = 0
     """Demonstrations to learn from before GRPO. 0 means no warm start in `darl train`, and all in `darl sft`."""
     episodes: str | None = None

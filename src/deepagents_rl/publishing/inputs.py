@@ -34,7 +34,9 @@ def preview_tasks(config: Config, sandbox: Sandbox, unread: Collection[str] = ()
     """Each set of tasks that a run plays, checked as the run would check it. Specs in `unread` are left empty."""
     make = cache(lambda name: make_env(with_values(config, {"env.name": name}), sandbox))
     named = [(f"tasks.{split}", getattr(config.tasks, split), config.env.name) for split in _SPLITS]
-    named += [(f"stage {number}", leg.tasks, leg.env) for number, leg in enumerate(config.legs(), 1) if leg.ends]
+    named += [
+        (f"stage {number}", stage.tasks, stage.env) for number, stage in enumerate(config.all_stages(), 1) if stage.ends
+    ]
     trained = {spec for key, spec, _ in named if key not in _HELD_OUT}
     if both := next((key for key, spec, _ in named if key in _HELD_OUT and spec in trained), None):
         raise InputError(f"{both} names tasks that the run trains on. Give it a file or a split of its own.")
@@ -78,7 +80,7 @@ def pack_inputs(config: Config, folder: Path) -> Config:
         ]
     if config.sft.episodes:
         values["sft.episodes"] = _pack_episodes(Path(config.sft.episodes).expanduser(), folder)
-    for plugin in (config.reward.function, *(leg.env for leg in config.legs())):
+    for plugin in (config.reward.function, *(stage.env for stage in config.all_stages())):
         if plugin and ":" in plugin:
             _pack_plugin(plugin, folder)
     return with_values(config, values)

@@ -110,7 +110,7 @@ def _announce(config: Config, settings: KernelSettings) -> None:
         for label, key in (("W&B", "WANDB_API_KEY"), ("Langfuse", "LANGFUSE_SECRET_KEY"))
         if key in settings.required
     ]
-    course = [leg.tasks for leg in config.legs()]
+    course = [stage.tasks for stage in config.all_stages()]
     log.info(
         "Run '%s' (%s mode) trains %s on %s. Tests run %s. Tracking: %s.",
         *(config.run.name, config.run.mode, config.model.id or "the default model", ", then ".join(course)),

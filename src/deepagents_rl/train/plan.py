@@ -65,7 +65,7 @@ class TrainingPlan:
 def make_envs(config: Config, sandbox: Sandbox) -> list[Environment]:
     """One for each stage, the last included. Stages with the same environment share it."""
     make = cache(lambda name: make_env(with_values(config, {"env.name": name}), sandbox))
-    return [make(leg.env) for leg in config.legs()]
+    return [make(stage.env) for stage in config.all_stages()]
 
 
 def load_plan(
@@ -79,7 +79,7 @@ def load_plan(
     named = {f"tasks.{split}": tasks for split, tasks in loaded.items()}
 
     stages, contents = [], {}
-    for number, (env, (_, spec, ends)) in enumerate(zip(envs, config.legs(), strict=True), 1):
+    for number, (env, (_, spec, ends)) in enumerate(zip(envs, config.all_stages(), strict=True), 1):
         name = f"stage {number}" if ends else "tasks.train"
         tasks = load(env, spec)
         check_disjoint({name: tasks, **named})

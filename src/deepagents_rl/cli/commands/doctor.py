@@ -2,7 +2,7 @@
 
 import typer
 
-from deepagents_rl.cli.options import QUICK_START, AsJson, ConfigFile, Overrides, kernel_config, read_settings
+from deepagents_rl.cli.options import AsJson, ConfigFile, Overrides, kernel_settings, local_settings
 from deepagents_rl.errors import DarlError
 
 
@@ -13,15 +13,15 @@ def doctor(config: ConfigFile = None, overrides: Overrides = None, as_json: AsJs
     """
     from deepagents_rl.cli.checks import run_checks
 
-    settings, secrets = read_settings(kernel_config(config, overrides), overrides, needs_tasks=False)
+    settings, secrets = kernel_settings(config, overrides, needs_tasks=False)
     if config is None and not settings.hub.repo_id:
-        settings, secrets = read_settings(QUICK_START, overrides)
+        settings, secrets = local_settings(None, overrides)
     failed = []
-    for finding in run_checks(settings, secrets):
-        detail = finding.detail.replace("\n", "\n" + " " * 16)
-        typer.echo(finding.to_json() if as_json else f"{finding.status:<5} {finding.check:<9} {detail}")
-        if finding.status == "fail":
-            failed.append(finding.check)
+    for result in run_checks(settings, secrets):
+        detail = result.detail.replace("\n", "\n" + " " * 16)
+        typer.echo(result.to_json() if as_json else f"{result.status:<5} {result.check:<9} {detail}")
+        if result.status == "fail":
+            failed.append(result.check)
     if failed:
         raise DarlError(f"These checks failed: {', '.join(failed)}.")
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from deepagents_rl.cli.options import QUICK_START, Adapter, BaseUrl, ConfigFile, Overrides, read_settings
+from deepagents_rl.cli.options import Adapter, BaseUrl, ConfigFile, Overrides, local_settings
 from deepagents_rl.errors import InputError, require_extra
 
 
@@ -18,7 +18,7 @@ def evaluate(
     test: Annotated[bool, typer.Option("--test", help="Play tasks.test, not tasks.eval.")] = False,
 ) -> None:
     """Play held-out tasks with a base model, an adapter or an API model."""
-    config, secrets = read_settings(config_file or QUICK_START, overrides)
+    config, secrets = local_settings(config_file, overrides)
     if adapter and base_url:
         raise InputError("Give --adapter or --base-url, not both.")
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deepagents_rl.cli.options import ConfigFile, Overrides, kernel_config, read_settings
+from deepagents_rl.cli.options import ConfigFile, Overrides, kernel_settings, read_settings
 from deepagents_rl.errors import DarlError
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def push(
     """
     from deepagents_rl.publishing.release import launch, prepare
 
-    settings, secrets = read_settings(kernel_config(config, overrides), overrides)
+    settings, secrets = kernel_settings(config, overrides)
     release = prepare(settings, secrets, overrides or ())
     if dry_run:
         _list(release)
@@ -89,7 +89,7 @@ def publish_app(folder: Path) -> typer.Typer:
         """Upload the code to HF_REPO_ID, and leave kaggle/ ready for `kaggle kernels push -p kaggle`."""
         from deepagents_rl.publishing.release import kernel_id, prepare, publish
 
-        settings, secrets = read_settings(kernel_config(config, overrides), overrides)
+        settings, secrets = kernel_settings(config, overrides)
         release = prepare(settings, secrets, overrides or ())
         if dry_run:
             _list(release)

@@ -1,13 +1,12 @@
 """`darl train` and `darl sft`."""
 
 import math
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from deepagents_rl.cli.options import QUICK_START, ConfigFile, Overrides, read_settings
+from deepagents_rl.cli.options import ConfigFile, Overrides, local_settings
 from deepagents_rl.errors import require_extra
 
 Out = Annotated[Path | None, typer.Option("--out", "--output_dir", help="The run folder. Default: runs/<run.name>.")]
@@ -55,11 +54,7 @@ def sft(config: ConfigFile = None, overrides: Overrides = None, out: Out = None,
 
 
 def _run(path: Path | None, overrides: list[str], out: Path | None, resume: bool, *, warm_start: bool = False) -> None:
-    if path is None and not any(item.strip().startswith("tasks.") for item in overrides):
-        # secrets.json names these for real runs. The quick start must not take a repository's plain revision names.
-        remote = {"HF_REPO_ID": "hub.repo_id", "SWE_GRADER_URL": "grader.url"}
-        overrides = [*(f"{key}=" for name, key in remote.items() if not os.environ.get(name, "").strip()), *overrides]
-    config, secrets = read_settings(path or QUICK_START, overrides)
+    config, secrets = local_settings(path, overrides)
     require_extra("train", "torch", "trl", "peft", "bitsandbytes")
 
     from deepagents_rl.config import with_values

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from deepagents_rl.config import Config
-from deepagents_rl.config.answers import SearchReplaceConfig
+from deepagents_rl.config.environment import SearchReplaceConfig
 from deepagents_rl.envs.base import Environment, Outcome, Score, Session, Step
 from deepagents_rl.envs.code.changes import Change
 from deepagents_rl.envs.code.fixed_files import FixedFile, diff_files, fixed_files, likeness_to_fix

@@ -2,7 +2,7 @@
 
 import re
 
-from deepagents_rl.config.answers import SearchReplaceConfig
+from deepagents_rl.config.environment import SearchReplaceConfig
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Task
 from deepagents_rl.tasks import task_from_row, task_to_row
