@@ -103,7 +103,7 @@ class Estimate:
         return [*early, (shape_of(config.env.name, config.tasks.train), left)]
 
     def _rollout(self, shape: Shape, tasks: int, size: int) -> float:
-        batches = ceil(tasks * size / GPUS / self.plan.decode_rows)
+        batches = ceil(tasks * size / GPUS / self.plan.batch_size)
         prefill = tasks * (shape.prompt + size * shape.turns * shape.observed) * self._forward_s / GPUS
         longest = 2 * shape.turns * shape.written  # a batch lasts as long as its longest episode
         return prefill + batches * (longest * self._pass_s + shape.tools_s)

@@ -16,7 +16,7 @@ from deepagents_rl.config import load_config, with_values
 from deepagents_rl.errors import DarlError, GraderUnavailable, InputError
 from deepagents_rl.model import attention
 from deepagents_rl.model import load as loading
-from deepagents_rl.model.decode import engine
+from deepagents_rl.model.decode import runner
 from deepagents_rl.records import Verdict
 from deepagents_rl.runs.folder import locked
 from deepagents_rl.runs.layout import RunLayout
@@ -285,14 +285,14 @@ def test_non_finite_steps_are_skipped_counted_and_stop_the_run(settings, tmp_pat
 
 
 def test_running_out_of_memory_in_a_rollout_halves_the_batch(unbroken, tmp_path, monkeypatch):
-    real = engine.KVCache
+    real = runner.KVCache
 
     def cramped(model, rows, shared):
         if rows > 4:
             raise torch.OutOfMemoryError("no room")
         return real(model, rows, shared)
 
-    monkeypatch.setattr(engine, "KVCache", cramped)
+    monkeypatch.setattr(runner, "KVCache", cramped)
     run = train(with_values(unbroken[0], {"train.steps": 1}), Secrets(), tmp_path)
     assert [row for row in story(run) if row[0] == "train"] == [
         row for row in story(unbroken[1]) if row[:2] == ("train", 1)
@@ -356,8 +356,8 @@ def test_smoke_mode_fails_when_attention_is_wrong_only_on_the_way_back(settings,
 
 
 def test_smoke_mode_fails_when_the_cache_disagrees_with_the_model(settings, tmp_path, monkeypatch):
-    real = engine.logits_of
-    monkeypatch.setattr(engine, "logits_of", lambda model, hidden: real(model, hidden) * 1.2)
+    real = runner.logits_of
+    monkeypatch.setattr(runner, "logits_of", lambda model, hidden: real(model, hidden) * 1.2)
     with pytest.raises(DarlError, match="cached_logprobs"):
         train(settings(run__mode="smoke", env__max_episode_tokens=300), Secrets(), tmp_path)
     assert not json.loads((tmp_path / "smoke_report.json").read_text())["hard_ok"]

@@ -19,6 +19,8 @@ _QUERY_CHUNK = 256
 
 
 class Layer(NamedTuple):
+    """Which layer asks for attention, and its settings."""
+
     number: int
     scale: float
     window: int | None
@@ -26,6 +28,8 @@ class Layer(NamedTuple):
 
 
 class Attend(Protocol):
+    """The attention function that a caller gives `hidden_states`."""
+
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attention for the new tokens. All four tensors are [heads, tokens, head size]."""
 

@@ -22,7 +22,7 @@ from deepagents_rl.model.control_tokens import without_untrained_tags
 from deepagents_rl.model.decode.kv_cache import KVCache
 from deepagents_rl.model.hardware import Hardware, memory_errors, release_freed_memory
 from deepagents_rl.model.locate import DEFAULT_MODELS, DownloadCut, Located, first_line, locate, unloadable
-from deepagents_rl.model.memory import Plan, plan_memory
+from deepagents_rl.model.memory import MemoryPlan, plan_memory
 from deepagents_rl.records import Record
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class LocalModel:
     tokenizer: Any
     chat: ChatFormat
     resolved: ResolvedModel
-    plan: Plan
+    plan: MemoryPlan
 
     @property
     def device(self) -> torch.device:

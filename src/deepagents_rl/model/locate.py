@@ -33,6 +33,8 @@ class DownloadCut(DarlError):
 
 @dataclass(frozen=True)
 class Located:
+    """Where a model is: its base model's id, commit and config, and the folder of its adapter if it has one."""
+
     id: str
     revision: str | None
     config: Any

@@ -5,7 +5,7 @@ from typing import Any
 
 from deepagents_rl.config import Config
 from deepagents_rl.errors import DarlError
-from deepagents_rl.model.decode.engine import PREFILL_CHUNK
+from deepagents_rl.model.decode.runner import PREFILL_CHUNK
 from deepagents_rl.model.hardware import Hardware
 
 GB = 2**30
@@ -19,8 +19,11 @@ _NF4_BYTES = 0.516
 
 
 @dataclass(frozen=True)
-class Plan:
-    decode_rows: int
+class MemoryPlan:
+    """The settings that `plan_memory` chose, and the bytes that they need at most."""
+
+    batch_size: int
+    """Episodes decoded at once."""
     merge: bool
     """Decode from a dense copy of the projections."""
     pack_tokens: int
@@ -60,10 +63,10 @@ class Footprint:
         self.cached_token = 2 * self.layers * self.keys * self.width
         self.prompt, self.group = min(config.env.max_prompt_tokens, self.tokens), config.train.group_size
 
-    def decoding(self, rows: int, merge: bool) -> int:
-        cache = rows * (self.tokens + 512) * self.cached_token
+    def decoding(self, slots: int, merge: bool) -> int:
+        cache = slots * (self.tokens + 512) * self.cached_token
         prefill = (PREFILL_CHUNK * (4 * self.inner + 6 * self.hidden) + 4 * self.tokens * self.queries) * self.width
-        step = rows * (self.heads * self.tokens + self.vocabulary) * 16
+        step = slots * (self.heads * self.tokens + self.vocabulary) * 16
         return self.resident + merge * self.projections * self.width + cache + max(prefill, step)
 
     def layer(self, tokens: int, prompt_copies: int, on_gpu: bool) -> int:
@@ -85,25 +88,25 @@ class Footprint:
         return self.resident + kept + prefix + LOGIT_CHUNK * self.vocabulary * 20
 
 
-def plan_memory(model_config: Any, config: Config, hardware: Hardware, *, training: bool = True) -> Plan:
+def plan_memory(model_config: Any, config: Config, hardware: Hardware, *, training: bool = True) -> MemoryPlan:
     """The fastest settings that fit. `config` is settled for the hardware."""
     budget = int(config.model.memory_gb * GB) if config.model.memory_gb else hardware.memory
     footprint = Footprint(model_config, config, training=training)
     on_gpu = hardware.device.type == "cuda"
 
-    # Dense weights are worth giving up half of the rows for, but not more.
+    # Dense weights are worth giving up half of the batch for, but not more.
     most = 32 if on_gpu else 16
     decodes = [(most >> cut, True) for cut in range(6) if most >> cut >= 4]
     decodes += [(most >> cut, False) for cut in range(6) if most >> cut]
-    rows, merge = next((way for way in decodes if footprint.decoding(*way) <= budget), decodes[-1])
+    slots, merge = next((way for way in decodes if footprint.decoding(*way) <= budget), decodes[-1])
 
-    # A CPU gains nothing from long packs, as its products are at full speed after a few hundred rows.
+    # A CPU gains nothing from long packs, as its products are at full speed after a few hundred slots.
     packs = (8192, 4096, 2048, 1024) if on_gpu else (512,)
     trains = [(pack, checkpointing) for checkpointing in (False, True) for pack in packs]
     pack, checkpointing = next((way for way in trains if footprint.training(*way, on_gpu) <= budget), trains[-1])
 
     train_bytes = footprint.training(pack, checkpointing, on_gpu) if training else 0
-    plan = Plan(rows, merge, pack, checkpointing, footprint.decoding(rows, merge), train_bytes)
+    plan = MemoryPlan(slots, merge, pack, checkpointing, footprint.decoding(slots, merge), train_bytes)
     if plan.peak_bytes > budget:
         raise DarlError(
             f"This model needs about {plan.peak_bytes / GB:.1f} GB at {footprint.tokens} tokens an episode, and "
@@ -113,11 +116,11 @@ def plan_memory(model_config: Any, config: Config, hardware: Hardware, *, traini
     return plan
 
 
-def describe(plan: Plan, hardware: Hardware) -> list[str]:
+def describe(plan: MemoryPlan, hardware: Hardware) -> list[str]:
     weights = "dense merged" if plan.merge else "stored"
     recompute = ", recomputing activations" if plan.checkpointing else ""
     return [
         f"{hardware.name}, profile {hardware.profile}: a peak of about {plan.peak_bytes / GB:.1f} GB",
-        f"decoding up to {plan.decode_rows} episodes at once from {weights} weights: {plan.decode_bytes / GB:.1f} GB",
+        f"decoding up to {plan.batch_size} episodes at once from {weights} weights: {plan.decode_bytes / GB:.1f} GB",
         f"training on {plan.pack_tokens} tokens a pass{recompute}: {plan.train_bytes / GB:.1f} GB",
     ]

@@ -19,8 +19,8 @@ from deepagents_rl.config import Config, with_values
 from deepagents_rl.errors import DarlError
 from deepagents_rl.grading.graders.base import Submission
 from deepagents_rl.model.attention import hidden_states
-from deepagents_rl.model.decode.engine import PREFILL_CHUNK
 from deepagents_rl.model.decode.kv_cache import KVCache
+from deepagents_rl.model.decode.runner import PREFILL_CHUNK
 from deepagents_rl.model.hardware import peak_memory
 from deepagents_rl.model.memory import GB
 from deepagents_rl.records import Script, Tokens

@@ -7,7 +7,7 @@ from deepagents_rl.agent.policies.local import LocalPolicy
 from deepagents_rl.agent.policy import Job
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.errors import Fault
-from deepagents_rl.model.decode import engine, kv_cache
+from deepagents_rl.model.decode import kv_cache, runner
 from deepagents_rl.model.decode.sampler import Sampler, sample
 from deepagents_rl.model.hardware import OutOfMemory
 from deepagents_rl.model.projections import folded_weight
@@ -38,7 +38,7 @@ def assert_matches_plain_pass(local, attempts, temperature=0.8):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_cached_logprobs_match_a_plain_pass_with_uneven_turns(tmp_path, monkeypatch, architecture):
-    monkeypatch.setattr(engine, "PREFILL_CHUNK", 16)
+    monkeypatch.setattr(runner, "PREFILL_CHUNK", 16)
     monkeypatch.setattr(kv_cache, "_GROWTH", 8)
     config = game_config(
         make_tiny_model(tmp_path, architecture, **ARCHITECTURES[architecture]), env__max_turn_tokens=12
@@ -93,7 +93,7 @@ def test_ctrl_c_as_decoding_starts_leaves_no_thread_waiting(tiny_model, monkeypa
     assert not started[0].is_alive()
 
 
-def test_rows_that_are_not_waited_for_still_match(tiny_model):
+def test_sequences_that_are_not_waited_for_still_match(tiny_model):
     config = game_config(tiny_model)
     local = load_tiny(config)
     policy = LocalPolicy(local)
@@ -125,17 +125,17 @@ def test_trained_ids_are_the_sampled_ids_and_the_rest_is_masked(tiny_model):
 
     policy = LocalPolicy(local)
     policy.sampler = lambda job: Spelling(local.device)
-    with policy.converse([Job(TASK)]) as (row,):
-        row.begin(ask("hi"))
-        row.force("ls")
-        row.observe([Message(role="user", content="a")])
-        assert row.reply(9) == ("the", 4, False)
-        row.observe([Message(role="user", content="b")])
-        assert row.reply(2) == ("th", 2, True)
-        row.observe([Message(role="user", content="c")])
-        assert row.reply(1) == ("e", 1, True)
-        row.observe([Message(role="user", content="never answered")])
-        tokens = row.close()
+    with policy.converse([Job(TASK)]) as (conversation,):
+        conversation.begin(ask("hi"))
+        conversation.force("ls")
+        conversation.observe([Message(role="user", content="a")])
+        assert conversation.reply(9) == ("the", 4, False)
+        conversation.observe([Message(role="user", content="b")])
+        assert conversation.reply(2) == ("th", 2, True)
+        conversation.observe([Message(role="user", content="c")])
+        assert conversation.reply(1) == ("e", 1, True)
+        conversation.observe([Message(role="user", content="never answered")])
+        tokens = conversation.close()
 
     def between(text):
         return local.tokenizer.encode(f"\n<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n")
@@ -165,11 +165,11 @@ def test_a_slow_tool_stalls_no_other_episode(tiny_model):
     policy = LocalPolicy(load_tiny(game_config(tiny_model)))
     policy.patience_s = 0.01
     with policy.converse([Job(TASK, 0, 1.0), Job(TASK, 1, 1.0)]) as (slow, quick):
-        for row in (slow, quick):
-            row.begin(ask("hi"))
+        for conversation in (slow, quick):
+            conversation.begin(ask("hi"))
         first_turn = threading.Thread(target=slow.reply, args=(2,))
         first_turn.start()
-        for _ in range(3):  # the other row's tool has not returned in all this time
+        for _ in range(3):  # the other episode's tool has not returned in all this time
             assert quick.reply(2).n_tokens
             quick.observe([Message(role="user", content="more")])
         first_turn.join()
@@ -182,9 +182,9 @@ def test_a_stop_text_ends_the_turn(tiny_model):
     policy = LocalPolicy(load_tiny(game_config(tiny_model)))
 
     def first_turn(**more):
-        with policy.converse([Job(TASK, 3, 1.0)]) as (row,):
-            row.begin(ask("hi", **more))
-            return row.reply(30)
+        with policy.converse([Job(TASK, 3, 1.0)]) as (conversation,):
+            conversation.begin(ask("hi", **more))
+            return conversation.reply(30)
 
     letter = next(c for c in first_turn().text if c.isascii() and c.isalpha())
     stopped = first_turn(stop_texts=(letter,))
@@ -225,10 +225,10 @@ def test_a_full_gpu_reaches_the_caller_and_leaves_the_model_whole(tiny_model, er
 
 
 def test_replies_fail_once_the_batch_is_left(tiny_model):
-    with LocalPolicy(load_tiny(game_config(tiny_model))).converse([Job(TASK)]) as (row,):
-        row.begin(ask("hi"))
+    with LocalPolicy(load_tiny(game_config(tiny_model))).converse([Job(TASK)]) as (conversation,):
+        conversation.begin(ask("hi"))
     with pytest.raises(Fault):
-        row.reply(1)
+        conversation.reply(1)
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,27 @@
 """The policy that runs a model in this process."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from deepagents_rl.agent.policy import Conversation, Job
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.envs.base import Prompt
-from deepagents_rl.model.decode.engine import Engine, decoding
+from deepagents_rl.model.decode.engine import decode_together
+from deepagents_rl.model.decode.runner import decoding
 from deepagents_rl.model.decode.sampler import Sampler
-from deepagents_rl.model.hardware import find_hardware, memory_errors, release_freed_memory
+from deepagents_rl.model.hardware import find_hardware
 from deepagents_rl.model.load import LocalModel, load_model
 from deepagents_rl.model.locate import DEFAULT_MODELS, locate
 from deepagents_rl.model.memory import describe, plan_memory
 
 
 class LocalPolicy:
+    """Plays episodes with a loaded model, and keeps their token ids for training."""
+
     def __init__(self, local: LocalModel) -> None:
         self.local = local
-        self.batch_size, self.merge = local.plan.decode_rows, local.plan.merge
+        self.batch_size, self.merge = local.plan.batch_size, local.plan.merge
         self.context_length: int | None = getattr(local.model.config, "max_position_embeddings", None)
         self.seconds: dict[str, float] = defaultdict(float)
         """Time spent in `prefill`, in `decode` and waiting for `tools`. The caller may clear it."""
@@ -42,26 +44,12 @@ class LocalPolicy:
         self.batch_size, self.merge = max(self.batch_size // 2, 1), self.merge and self.batch_size > 4
         return True
 
-    @contextmanager
-    def converse(self, jobs: Sequence[Job]) -> Iterator[Sequence[Conversation]]:
-        samplers = [self.sampler(job) for job in jobs]
-        engine = Engine(self.local.model, self.local.chat, samplers, self.patience_s, self.seconds)
-        with memory_errors(), ThreadPoolExecutor(1, "decode") as thread:
-            try:  # a Ctrl-C that came as the thread starts would leave it waiting for ever
-                serving = thread.submit(self._serve, engine)
-                serving.add_done_callback(lambda done: engine.stop(done.exception()))
-                yield engine.rows
-            finally:
-                engine.stop()
-
-    def _serve(self, engine: Engine) -> None:
-        release_freed_memory()
-        with self.decoding():
-            engine.serve()
-        release_freed_memory()
+    def converse(self, jobs: Sequence[Job]) -> AbstractContextManager[Sequence[Conversation]]:
+        samplers = map(self.sampler, jobs)
+        return decode_together(self.local, samplers, merge=self.merge, patience_s=self.patience_s, seconds=self.seconds)
 
     def decoding(self) -> AbstractContextManager[None]:
-        """The model as the engine runs it."""
+        """The model as the decoder runs it."""
         return decoding(self.local.model, self.merge)
 
 

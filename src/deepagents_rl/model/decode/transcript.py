@@ -8,7 +8,10 @@ from deepagents_rl.records import Message, Tokens
 
 
 class Transcript:
-    """All of a `Conversation` but `reply`."""
+    """The ids of one episode, and the log-probabilities of those that the model wrote.
+
+    The decoder and the warm start each add a `reply` to it, which makes it a `Conversation`.
+    """
 
     def __init__(self, chat: ChatFormat) -> None:
         self.chat = chat

@@ -1,0 +1,48 @@
+"""One episode's state in the decoder."""
+
+import math
+
+from deepagents_rl.envs.base import Prompt
+from deepagents_rl.errors import Fault
+from deepagents_rl.model.chat import ChatFormat
+from deepagents_rl.model.decode.sampler import Sampler
+from deepagents_rl.model.decode.transcript import Transcript
+from deepagents_rl.records import Reply
+
+
+class Sequence(Transcript):
+    """An episode's ids, and how far the decoder has got with them.
+
+    The episode's thread changes it between turns, and the decoder's thread only while it is `waiting`.
+    """
+
+    def __init__(self, chat: ChatFormat, sampler: Sampler) -> None:
+        super().__init__(chat)
+        self.sampler = sampler
+        self.stop_texts: tuple[str, ...] = ()
+        self.turn = range(0)
+        """The positions that the present turn may fill."""
+        self.cached = 0
+        """Leading ids whose keys and values are in the cache. The model runner keeps this, the scheduler the rest."""
+        self.waiting = self.closed = False
+        self.expected_by = math.inf
+        """Until when the others wait for its next turn. They always wait for its first."""
+        self.answer: Reply | Fault | None = None
+
+    def begin(self, prompt: Prompt) -> None:
+        super().begin(prompt)
+        self.stop_texts = prompt.stop_texts
+
+    def accept(self, token: int, logprob: float) -> Reply | Fault | None:
+        """Append a sampled token, and give the turn if that ends it."""
+        if not math.isfinite(logprob):
+            return Fault("The model's logits overflowed. Set model.dtype to bfloat16 or float32.")
+        self.write(token, logprob)
+        written = self.ids[self.turn.start :]
+        if token in self.chat.end_ids:
+            return Reply(self.chat.decode(written[:-1]), len(written))
+        if any(text in self.chat.decode(written[-len(text) - 1 :]) for text in self.stop_texts):
+            return Reply(self.chat.decode(written), len(written))
+        if self.length == self.turn.stop:
+            return Reply(self.chat.decode(written), len(written), cut_off=True)
+        return None
