@@ -114,7 +114,7 @@ def settings(experiment: str, name: str, overrides: Sequence[str]) -> Config:
 
 
 def trained(config: Config) -> Path:
-    from deepagents_rl.train.startup import train
+    from deepagents_rl.train.trainer import train
 
     return train(config, Secrets(), WORK / config.run.name, resume=True)
 

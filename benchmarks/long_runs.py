@@ -22,7 +22,7 @@ from deepagents_rl.records import Task, Verdict
 from deepagents_rl.runs.events import StepDone
 from deepagents_rl.runs.reading import read_events
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.train.startup import train
+from deepagents_rl.train.trainer import train
 
 SHAPE = Shape(prompt=250, generations=4, turns=2, generated=36, observed=40)
 TINY = Shape(prompt=216, generations=4, turns=1, generated=1, observed=0)
@@ -46,7 +46,7 @@ def idle_shares(model: Path, scratch: Path) -> dict[str, float]:
     trainer = OurTrainer(settings(model, SHAPE, **options), SHAPE, scratch, grader)
     grader.seconds = fmean(s["total"] - s["backward"] for s in (trainer.step().seconds for _ in range(2)))
     shares = {}
-    for label, trainer.stepper.overlap in (("in turn", False), ("overlapped", True)):
+    for label, trainer.grpo_step.overlap in (("in turn", False), ("overlapped", True)):
         steps = [trainer.step().seconds for _ in range(4)]
         shares[label] = sum(step["grading"] for step in steps) / sum(step["total"] for step in steps)
     return shares

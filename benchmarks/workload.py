@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import get_json_schema
 
-from deepagents_rl.agent.policy import Job
+from deepagents_rl.agent.policy import EpisodeJob
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.envs.base import Environment, Outcome, Prompt, Score, Session, Step
 from deepagents_rl.grading.graders.base import Grader
@@ -24,9 +24,9 @@ from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tools.parsing import format_call, parse_tool_calls
 from deepagents_rl.train.distributed.ranks import Ranks
 from deepagents_rl.train.distributed.workers import Worker, WorkerGroup
-from deepagents_rl.train.plan import Stage, TrainingPlan
+from deepagents_rl.train.plan import TrainingPlan, TrainingStage
 from deepagents_rl.train.state import RunState
-from deepagents_rl.train.step import GrpoStep, Stepped
+from deepagents_rl.train.step import GrpoStep, StepResult
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WORDS = "the of and to in is for that with on as it by this from or at be are not".split()  # noqa: SIM905
@@ -139,7 +139,7 @@ class _Session:
 class _Scripted(Sampler):
     """Does all the work of sampling, then gives the script's token."""
 
-    def __init__(self, job: Job, device: torch.device, ids: list[int]) -> None:
+    def __init__(self, job: EpisodeJob, device: torch.device, ids: list[int]) -> None:
         super().__init__(device, job.seed, job.temperature, job.top_p)
         self._ids = iter(torch.tensor(ids, device=device))
 
@@ -156,17 +156,17 @@ class OurTrainer:
         self.worker = Worker(config, sandbox, None, Ranks(), scratch)
         local = self.worker.local
 
-        def sampler(job: Job) -> Sampler:
+        def sampler(job: EpisodeJob) -> Sampler:
             ids = [i for turn in range(shape.turns) for i in turn_ids(local.tokenizer, shape, job.sample, turn)]
             return _Scripted(job, local.device, ids)
 
         self.worker.policy.sampler = sampler
         tasks = {str(n): Task(instance_id=str(n), problem_statement=statement(shape, n)) for n in range(100)}
-        plan = TrainingPlan((Stage(Reading(config, sandbox), tasks, None),), {}, 10**6)
-        self.stepper, self.state = GrpoStep(config, plan, WorkerGroup(self.worker), grader), RunState(identity={})
+        plan = TrainingPlan((TrainingStage(Reading(config, sandbox), tasks, None),), {}, 10**6)
+        self.grpo_step, self.state = GrpoStep(config, plan, WorkerGroup(self.worker), grader), RunState(identity={})
 
-    def step(self) -> Stepped:
-        done = self.stepper.step(self.state)
+    def step(self) -> StepResult:
+        done = self.grpo_step.step(self.state)
         self.worker.apply()
         self.state = done.state.replace(step=done.state.step + 1)
         return done

@@ -92,12 +92,12 @@ def play_game(local, config, statements, *, temperature=0.8, policy=None):
     """One attempt for each statement, seeded by its place."""
     from deepagents_rl.agent.loop import play
     from deepagents_rl.agent.policies.local import LocalPolicy
-    from deepagents_rl.agent.policy import Job
+    from deepagents_rl.agent.policy import EpisodeJob
     from deepagents_rl.records import Task
     from deepagents_rl.sandbox import Sandbox
 
     tasks = [Task(instance_id=text, problem_statement=text) for text in statements]
-    jobs = [Job(task, seed, temperature) for seed, task in enumerate(tasks)]
+    jobs = [EpisodeJob(task, seed, temperature) for seed, task in enumerate(tasks)]
     return list(play(Vowels(config, Sandbox(config.sandbox)), policy or LocalPolicy(local), jobs))
 
 

@@ -11,6 +11,8 @@ Split = Literal["train", "eval", "test"]
 
 
 class Record(BaseModel):
+    """The base of every record: frozen, checked when it is read, and stored as JSON."""
+
     model_config = ConfigDict(frozen=True)
 
     def replace(self, **changes: Any) -> Self:
@@ -67,6 +69,8 @@ class Script(Record):
 
 
 class ToolCall(Record):
+    """A call of one tool, as read from a model's turn."""
+
     name: str
     arguments: dict[str, Any]
 
@@ -104,6 +108,8 @@ class Tokens(Record):
 
 
 class Status(StrEnum):
+    """How the grading of a patch ended. Only `FAULT` says nothing about the patch."""
+
     RESOLVED = "resolved"
     UNRESOLVED = "unresolved"
     BAD_PATCH = "bad_patch"
@@ -161,6 +167,8 @@ class Verdict(Record):
 
 
 class Stop(StrEnum):
+    """Why an episode ended. One that ran out of turns or tokens is still scored."""
+
     FINISHED = "finished"
     MAX_TURNS = "max_turns"
     MAX_TOKENS = "max_tokens"
@@ -194,7 +202,7 @@ class Turn(Record):
 
 
 class Episode(Record):
-    """One try at one task. `reward` is None exactly when `stop` is a fault."""
+    """One scored try at one task. `reward` is None exactly when `stop` is a fault."""
 
     instance_id: str
     env: str
@@ -235,6 +243,8 @@ class Difference(Record):
 
 
 class RewardComparison(Difference):
+    """Mean rewards on the `n` tasks that both sides scored."""
+
     n: int
     reward_a: float
     reward_b: float

@@ -5,10 +5,9 @@ from unittest.mock import Mock
 import pytest
 
 from deepagents_rl.agent.budget import estimate_tokens
-from deepagents_rl.agent.loop import play
+from deepagents_rl.agent.loop import play, run_episodes
 from deepagents_rl.agent.policies.scripted import ScriptedPolicy
-from deepagents_rl.agent.policy import Job
-from deepagents_rl.agent.scoring import run_episodes
+from deepagents_rl.agent.policy import EpisodeJob
 from deepagents_rl.config import load_config
 from deepagents_rl.envs import Environment, Outcome, Prompt, Score, Step
 from deepagents_rl.errors import Fault
@@ -102,7 +101,7 @@ def test_each_way_to_stop_is_scored():
 
 def test_the_turn_limit_ends_only_the_turn_and_the_context_length_ends_the_episode():
     env, policy = Echo("env.max_turn_tokens=100", "env.max_turns=20"), Rambler(context_length=350)
-    [episode] = run_episodes(env, policy, None, [Job(TASK)])
+    [episode] = run_episodes(env, policy, None, [EpisodeJob(TASK)])
     assert policy.allowed[:3] == [100] * 3 and 0 < policy.allowed[3] < 100
     assert (episode.stop, episode.reward) == (Stop.MAX_TOKENS, 4)
     assert env.log == [("on and on", True, False)] * 4 and all(turn.cut_off for turn in episode.turns)
@@ -139,7 +138,7 @@ def test_a_fault_has_no_reward_and_cancels_no_sibling():
 
 def test_a_fault_in_set_up_still_closes_the_conversation():
     policy = Rambler()
-    [episode] = run_episodes(Echo(), policy, None, [Job(Task(instance_id="fault"))])
+    [episode] = run_episodes(Echo(), policy, None, [EpisodeJob(Task(instance_id="fault"))])
     assert (episode.stop, episode.reward, policy.closed) == (Stop.FAULT, None, 1)
 
 
@@ -162,5 +161,5 @@ def test_attempts_come_in_order_across_batches_and_each_turn_is_announced():
     policy = ScriptedPolicy([Script(instance_id="t", turns=[str(n)] * (3 - n % 3)) for n in range(9)])
     heard = []
     attempts = list(play(Echo(), policy, policy.jobs([TASK]), lambda job, turn: heard.append((job.sample, turn.text))))
-    assert [(a.episode.sample, a.episode.turns[0].text) for a in attempts] == [(n, str(n)) for n in range(9)]
-    assert sorted(heard) == [(a.episode.sample, turn.text) for a in attempts for turn in a.episode.turns]
+    assert [(a.sample, a.turns[0].text) for a in attempts] == [(n, str(n)) for n in range(9)]
+    assert sorted(heard) == [(a.sample, turn.text) for a in attempts for turn in a.turns]

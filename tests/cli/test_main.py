@@ -7,7 +7,7 @@ import typer
 from typer.testing import CliRunner
 
 from deepagents_rl.cli.main import build_app, run
-from deepagents_rl.train import startup
+from deepagents_rl.train import trainer
 
 
 def test_help_imports_nothing_heavy():
@@ -53,7 +53,7 @@ def test_a_second_ctrl_c_in_training_is_reported_too(capsys):
 
 def test_the_usual_flags_are_aliases_and_no_config_is_the_quick_start(monkeypatch):
     seen = []
-    monkeypatch.setattr(startup, "train", lambda config, secrets, out, resume: seen.append((config, out)))
+    monkeypatch.setattr(trainer, "train", lambda config, secrets, out, resume: seen.append((config, out)))
     flags = "--model m --output_dir o --epochs 2 --batch_size 2 --grad_accum 3 --lr 1e-5 --max_prompt_length 500 "
     flags += "--max_completion_length 50 --num_generations 6 --hub_model_id me/it"
     assert CliRunner().invoke(build_app(), ["train", *flags.split()]).exit_code == 0
@@ -80,7 +80,7 @@ def test_the_quick_start_leaves_the_stored_repo_and_grader_alone(tmp_path, monke
     (tmp_path / "run.toml").touch()
     (tmp_path / "secrets.json").write_text('{"HF_REPO_ID": "me/stored", "SWE_GRADER_URL": "https://home.test"}')
     seen = []
-    monkeypatch.setattr(startup, "train", lambda config, *_, **__: seen.append((config.hub.repo_id, config.grader.url)))
+    monkeypatch.setattr(trainer, "train", lambda config, *_, **__: seen.append((config.hub.repo_id, config.grader.url)))
     env = {"HF_REPO_ID": None, "SWE_GRADER_URL": None, "DARL_SECRETS": None} | exported
     assert CliRunner().invoke(build_app(), ["train", *arguments], env=env).exit_code == 0
     assert seen == [expected]

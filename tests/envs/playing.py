@@ -2,8 +2,8 @@
 
 from functools import cache
 
+from deepagents_rl.agent.loop import run_episodes
 from deepagents_rl.agent.policies.scripted import ScriptedPolicy
-from deepagents_rl.agent.scoring import run_episodes
 from deepagents_rl.config import load_config
 from deepagents_rl.envs import make_env
 from deepagents_rl.grading import open_grader

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from deepagents_rl.agent.loop import play
 from deepagents_rl.agent.policies.local import open_local_policy
-from deepagents_rl.agent.policy import Job
+from deepagents_rl.agent.policy import EpisodeJob
 from deepagents_rl.config import Config
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.export.merged import merge
@@ -17,7 +17,7 @@ from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.tools.parsing import format_call
 from deepagents_rl.tools.schemas import TOOL_SCHEMAS
-from deepagents_rl.train.startup import train
+from deepagents_rl.train.trainer import train
 from tests.tiny_model import QWEN_TAGS, make_tiny_model, make_tiny_tokenizer
 from tests.training import Vowels, game_config, load_tiny, write_game_tasks
 
@@ -60,9 +60,9 @@ def test_the_warm_start_teaches_a_call_that_the_adapter_and_the_merged_model_the
     run = train(config, Secrets(), tmp_path / "run")
 
     policy = open_local_policy(Config(), str(run / "adapter"))
-    job = Job(Task(instance_id="t0", problem_statement="a"))
+    job = EpisodeJob(Task(instance_id="t0", problem_statement="a"))
     (attempt,) = play(Vowels(config, Sandbox(config.sandbox)), policy, [job])
-    assert attempt.episode.turns[0].text == CALL
+    assert attempt.turns[0].text == CALL
 
     merge(run, None, merged := tmp_path / "merged")
     tokenizer, model = AutoTokenizer.from_pretrained(merged), AutoModelForCausalLM.from_pretrained(merged)

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import pytest
 
-from deepagents_rl.agent.evaluate import evaluate_into
+from deepagents_rl.agent.evaluation_folder import evaluate_into
 from deepagents_rl.config import load_config
 from deepagents_rl.grading.service.store import open_store
 from deepagents_rl.records import Status
 from deepagents_rl.report.run import load_run
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.train import checkpoints
-from deepagents_rl.train.startup import train
+from deepagents_rl.train.trainer import train
 from tests.report.commands import call
 from tests.tiny_model import make_tiny_model
 
@@ -54,13 +54,18 @@ def compared(*arguments):
 def test_a_run_resumes_with_its_optimiser_and_its_waiting_rollout():
     make_tiny_model(Path("model"), **SHAPE, **HEADS)
     saved, episodes = lines("run/resume-3/state.json")[0], lines("run/episodes.jsonl")
-    assert holds(json.loads(checkpoints.read_state(Path("run/resume-3")).to_json()), saved)
+    state = json.loads(checkpoints.read_state(Path("run/resume-3")).to_json())
+    attempts = saved["pending"].pop("attempts")
+    assert holds(state, saved | {"format_version": 2})
+    for now, then in zip(state["pending"]["attempts"], attempts, strict=True):
+        played = {name: value for name, value in then["episode"].items() if value and name != "env"}
+        assert holds(now, played | {"outcome": then["outcome"], "tokens": then["tokens"]})
 
     train(load_config(Path("run/config.toml")), Secrets(), Path("run"), resume=True)
 
     now = lines("run/episodes.jsonl")
     assert now[: len(episodes)] == episodes
-    waiting = [attempt["episode"]["turns"] for attempt in saved["pending"]["attempts"]]
+    waiting = [attempt["episode"]["turns"] for attempt in attempts]
     assert holds([e["turns"] for e in now if (e["split"], e["step"]) == ("train", 4)], waiting)
     assert sum(e["step"] == 0 for e in now[len(episodes) :]) == 5, "the new release plays its own baseline"
     _, optimizer = checkpoints.read_weights(Path("run/checkpoint-4"))

@@ -15,8 +15,8 @@ from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.tasks import iter_rows
 from deepagents_rl.tools.parsing import format_call
-from deepagents_rl.train.startup import train
 from deepagents_rl.train.step import GrpoStep
+from deepagents_rl.train.trainer import train
 from tests.grading.server_process import ServerProcess
 from tests.standins.flaky_proxy import FlakyProxy
 from tests.tasks.factory import make_task, write_tasks
@@ -66,11 +66,11 @@ def test_the_verdicts_and_the_adapter_are_those_of_local_grading(tiny_model, tmp
     with ServerProcess(tasks, tmp_path / "server") as server, FlakyProxy(server.url, seed=1) as proxy:
         real, restart = GrpoStep.step, threading.Thread(target=server.start)
 
-        def step(stepper, state):
+        def step(grpo_step, state):
             if state.step == 1:  # step 2's patches are at the grader
                 server.kill()
                 restart.start()
-            return real(stepper, state)
+            return real(grpo_step, state)
 
         monkeypatch.setattr(GrpoStep, "step", step)
         remote = with_values(config, {"grader.url": proxy.url})

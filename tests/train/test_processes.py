@@ -12,12 +12,12 @@ import psutil
 import pytest
 import torch
 
+from deepagents_rl.cli.commands.train import see_own_gpu_only
 from deepagents_rl.config import dump_config, with_values
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.train.distributed.launching import launched
-from deepagents_rl.train.distributed.placement import see_own_gpu_only
 from deepagents_rl.train.distributed.ranks import RankLost
-from deepagents_rl.train.startup import train
+from deepagents_rl.train.trainer import train
 from tests.train.test_trainer import events, story, weights
 from tests.training import game_config, write_game_tasks
 

@@ -14,8 +14,8 @@ from deepagents_rl.secrets import Secrets
 from deepagents_rl.tracking.wandb_rows import row_for
 from deepagents_rl.train import checkpoints
 from deepagents_rl.train.distributed import workers
-from deepagents_rl.train.startup import train
 from deepagents_rl.train.state import RunState
+from deepagents_rl.train.trainer import train
 from tests.report.commands import call
 from tests.training import Vowels, game_config, write_game_tasks
 

@@ -21,12 +21,13 @@ from deepagents_rl.records import Verdict
 from deepagents_rl.runs.folder import locked
 from deepagents_rl.runs.layout import RunLayout
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.train import checkpoints, startup
+from deepagents_rl.train import checkpoints, trainer
 from deepagents_rl.train.distributed import workers
 from deepagents_rl.train.grpo import gradients
 from deepagents_rl.train.schedule import Schedule
-from deepagents_rl.train.startup import train
+from deepagents_rl.train.smoke import smoke_test
 from deepagents_rl.train.step import GrpoStep
+from deepagents_rl.train.trainer import train
 from tests.tiny_model import make_tiny_model
 from tests.training import Vowels, game_config, write_game_tasks
 
@@ -65,7 +66,7 @@ class Home:
 
     def __init__(self, monkeypatch, trouble=lambda batch: None):
         self.batches, self.trouble = 0, trouble
-        monkeypatch.setattr(startup, "open_grader", lambda *_: nullcontext(self))
+        monkeypatch.setattr(trainer, "open_grader", lambda *_: nullcontext(self))
 
     def ready(self, tasks):
         return list(tasks)
@@ -320,7 +321,7 @@ def test_smoke_mode_reports_on_the_machinery(settings, tmp_path, monkeypatch, li
     monkeypatch.setattr(attention, "on_gpu", lambda _: like_a_t4)
     precision = {"model__dtype": "float16", "model__quantize": "nf4"} if like_a_t4 else {}
     config = settings(run__mode="smoke", env__max_episode_tokens=300, sft__examples=300 * like_a_t4, **precision)
-    run = train(config, Secrets(), tmp_path / "good")
+    run = smoke_test(config, Secrets(), tmp_path / "good")
     report = json.loads((run / "smoke_report.json").read_text())
     assert (report["hard_ok"], report["soft_ok"]) == (True, True)
     assert report["episodes_per_hour"] > 0 < report["steps_in_12_hours"]
@@ -329,9 +330,9 @@ def test_smoke_mode_reports_on_the_machinery(settings, tmp_path, monkeypatch, li
 
 
 def test_smoke_mode_fails_when_the_warm_start_teaches_nothing(settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(workers.Worker, "imitate", lambda *_: workers.Update(1.0, {}))
+    monkeypatch.setattr(workers.Worker, "run_sft", lambda *_: workers.Update(1.0, {}))
     with pytest.raises(DarlError, match=r"failed\. warm_start"):
-        train(settings(run__mode="smoke", env__max_episode_tokens=300, sft__examples=2), Secrets(), tmp_path)
+        smoke_test(settings(run__mode="smoke", env__max_episode_tokens=300, sft__examples=2), Secrets(), tmp_path)
 
 
 def test_a_run_saved_with_two_of_phi3s_projections_resumes_on_all_four(settings, tmp_path, monkeypatch):
@@ -352,12 +353,12 @@ def test_smoke_mode_fails_when_attention_is_wrong_only_on_the_way_back(settings,
         attention, "scaled_dot_product_attention", lambda q, k, v, **o: real(q, k.detach() + 0 * k, v, **o)
     )
     with pytest.raises(DarlError, match=r"failed\. packed_gradient"):
-        train(settings(run__mode="smoke", env__max_episode_tokens=300), Secrets(), tmp_path)
+        smoke_test(settings(run__mode="smoke", env__max_episode_tokens=300), Secrets(), tmp_path)
 
 
 def test_smoke_mode_fails_when_the_cache_disagrees_with_the_model(settings, tmp_path, monkeypatch):
     real = runner.logits_of
     monkeypatch.setattr(runner, "logits_of", lambda model, hidden: real(model, hidden) * 1.2)
     with pytest.raises(DarlError, match="cached_logprobs"):
-        train(settings(run__mode="smoke", env__max_episode_tokens=300), Secrets(), tmp_path)
+        smoke_test(settings(run__mode="smoke", env__max_episode_tokens=300), Secrets(), tmp_path)
     assert not json.loads((tmp_path / "smoke_report.json").read_text())["hard_ok"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from deepagents_rl.envs.base import Prompt
 
-Counter = Callable[[str], int]
+CountTokens = Callable[[str], int]
 
 _CHARS_PER_TOKEN = 3.5
 _LONGEST_TOKEN = 64
@@ -22,7 +22,7 @@ def estimate_prompt(prompt: Prompt) -> int:
     return estimate_tokens(json.dumps(prompt.tools)) + sum(estimate_tokens(m.content) + 4 for m in prompt.messages)
 
 
-def cut(text: str, budget: int, count: Counter) -> str:
+def cut(text: str, budget: int, count: CountTokens) -> str:
     """The text, or its start and end around a marker. The end stays because errors are printed last."""
     keep = min(len(text), budget * _LONGEST_TOKEN)
     while True:
@@ -35,7 +35,7 @@ def cut(text: str, budget: int, count: Counter) -> str:
         keep = max(0, min(keep - 8, keep * budget // size))
 
 
-def cut_together(texts: Sequence[str], budget: int, count: Counter) -> list[str]:
+def cut_together(texts: Sequence[str], budget: int, count: CountTokens) -> list[str]:
     """Share a budget: short texts stay whole, and long ones split what is left evenly."""
     result = list(texts)
     for done, index in enumerate(sorted(range(len(texts)), key=lambda i: len(texts[i]))):
@@ -45,7 +45,7 @@ def cut_together(texts: Sequence[str], budget: int, count: Counter) -> list[str]
     return result
 
 
-def fit_prompt(prompt: Prompt, budget: int, count: Counter, measure: Callable[[Prompt], int]) -> Prompt:
+def fit_prompt(prompt: Prompt, budget: int, count: CountTokens, measure: Callable[[Prompt], int]) -> Prompt:
     """Cut the prompt's cuttable passages until it fits, or until they are as short as they can be."""
     passages = sorted({text for text in prompt.cuttable if text}, key=lambda text: (-len(text), text))
     fitted, excess = prompt, measure(prompt) - budget

@@ -1,138 +1,120 @@
-"""Evaluating any policy on held-out tasks, into a folder that can be resumed."""
+"""The one evaluator, for `darl eval` and a run's checkpoints: which held-out tasks are played, and under what rules."""
 
-import json
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+import sys
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from deepagents_rl.agent.held_out import UNGRADABLE, choose_held_out
-from deepagents_rl.agent.policy import Job, Policy
-from deepagents_rl.agent.scoring import run_episodes
-from deepagents_rl.agent.task_sets import prepare, seed_of
-from deepagents_rl.config import Config
-from deepagents_rl.envs.setup import open_env_setup
-from deepagents_rl.errors import DarlError, InputError
-from deepagents_rl.records import Episode
-from deepagents_rl.runs.conditions import Conditions, sampling_rule
-from deepagents_rl.runs.folder import append_lines, locked
-from deepagents_rl.runs.layout import RunLayout
-from deepagents_rl.runs.reading import read_episodes
-from deepagents_rl.runs.scores.comparing import changed_rules, changed_tasks, listed
-from deepagents_rl.runs.scores.stats import pass_at_k
-from deepagents_rl.runs.stored_conditions import manifest_conditions
-from deepagents_rl.runs.summary import evaluation, one_line
+from deepagents_rl import __version__
+from deepagents_rl.agent.loop import Attempt, score, seed_of
+from deepagents_rl.agent.policy import EpisodeJob
+from deepagents_rl.agent.task_sets import gradable, subset
+from deepagents_rl.cache import digest
+from deepagents_rl.envs.base import Environment
+from deepagents_rl.grading.graders.base import Grader
+from deepagents_rl.grading.patch_grader import RULES_VERSION
+from deepagents_rl.records import Episode, Task
+from deepagents_rl.runs.conditions import Conditions, rules_in, sampling_rule
+from deepagents_rl.runs.events import Evaluated
+from deepagents_rl.runs.summary import evaluation
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.textfiles import read_text, write_atomically
+from deepagents_rl.tasks.identity import task_digest
+from deepagents_rl.tracking.scrubbing import scrub
 
-log = logging.getLogger(__name__)
-
-Episodes = dict[tuple[str, int], Episode]
-"""By task and sample."""
+UNGRADABLE = "cannot be graded here"
 
 
-def evaluate_into(
-    folder: Path,
-    config: Config,
-    secrets: Secrets,
-    subject: str,
-    open_policy: Callable[[], Policy],
-    split: Literal["eval", "test"],
-) -> Iterator[str]:
-    """Play what the folder still lacks, faults included, and give the summary's lines."""
-    spec = config.tasks.test if split == "test" else config.tasks.eval
-    if not spec:
-        raise InputError("--test needs tasks.test. Set it, or leave the flag out.")
-    layout, samples = RunLayout(folder), config.eval.samples
-    temperature, top_p = (config.train.temperature, config.train.top_p) if samples > 1 else (0.0, 1.0)
-    manifest: dict[str, Any] = {
-        "format_version": 1,
-        "subject": secrets.redact(subject),
-        "weights": _weights_stamp(Path(subject).expanduser()),
-        "tasks": spec,
-        "sampling": [temperature, top_p, config.train.seed],
-    }
-    with ExitStack() as stack:
-        stack.enter_context(locked(folder))
-        done, earlier = _stored(layout, manifest)
-        env, loaded, grader = stack.enter_context(open_env_setup(config, spec, secrets))
-        # A grader that has more tasks ready by now must not change which of them eval.limit takes.
-        settled = (
-            done and split == "eval" and UNGRADABLE in earlier.left_out and len(earlier.tasks) == config.eval.limit
-        )
-        held_out = choose_held_out(env, grader, split, loaded, secrets, earlier.tasks if settled else ())
-        rules = held_out.conditions.rules | sampling_rule(temperature, top_p)
-        conditions = held_out.conditions.replace(model=manifest["subject"], rules=rules, samples=samples)
-        if done:
-            conditions = _continued(folder, done, earlier, conditions)
-        jobs = [
-            Job(task, seed_of(config.train.seed, task.instance_id, sample), temperature, top_p, group, sample)
-            for group, task in enumerate(held_out.tasks)
+HeldOutSplit = Literal["eval", "test"]
+Play = Callable[[Sequence[EpisodeJob]], Iterable[Attempt]]
+"""`loop.play` with one policy, or with a run's workers."""
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Plays and scores one split's held-out tasks in one environment. `choose_held_out` makes it."""
+
+    env: Environment
+    grader: Grader | None
+    split: HeldOutSplit
+    tasks: list[Task]
+    conditions: Conditions
+    """For one greedy try at each task, by a model that is not named yet."""
+
+    def jobs(self, samples: int = 1, temperature: float = 0.0, top_p: float = 1.0) -> list[EpisodeJob]:
+        seed = self.env.config.train.seed
+        return [
+            EpisodeJob(task, seed_of(seed, task.instance_id, sample), temperature, top_p, group, sample)
+            for group, task in enumerate(self.tasks)
             for sample in range(samples)
         ]
-        left = [job for job in jobs if (job.task.instance_id, job.sample) not in done]
-        if left:
-            log.info("%s", conditions.plan(f"tasks.{split}"))
-            prepare(env, held_out.tasks)
-            policy = open_policy()
-            write_atomically(layout.episodes, "".join(episode.to_json() + "\n" for episode in done.values()))
-        manifest |= config.model_dump(mode="json", include={"env": True, "reward": True, "model": {"quantize"}})
-        manifest["conditions"] = conditions.model_dump()
-        write_atomically(layout.eval_manifest, secrets.redact(json.dumps(manifest, indent=1)) + "\n")
-        while left:
-            batch, left = left[: policy.batch_size], left[policy.batch_size :]
-            played = [episode.replace(split=split) for episode in run_episodes(env, policy, grader, batch)]
-            append_lines(layout.episodes, [episode.to_json() for episode in played], secrets)
-            done |= {(episode.instance_id, episode.sample): episode for episode in played}
-            log.info("%d/%d episodes", len(jobs) - len(left), len(jobs))
-            if len(played) > 1 and all(episode.reward is None for episode in played):
-                break
-    episodes = list(done.values())
-    yield one_line(evaluation(0, split, episodes, conditions))
-    for k in sorted({1, samples}):
-        if (share := pass_at_k(episodes, k)) is not None:
-            yield f"pass@{k} {share:.3f}"
-    if errors := [episode.error for episode in episodes if episode.reward is None]:
-        raise DarlError(f"{len(errors)} episodes were faults: {errors[0]} Run the command again to retry them.")
+
+    def batches(self, play: Play, jobs: Sequence[EpisodeJob], size: int) -> Iterator[list[Episode]]:
+        """The jobs' episodes, `size` at a time. A batch of nothing but faults is the last, as more would fail too."""
+        for start in range(0, len(jobs), size):
+            batch = jobs[start : start + size]
+            episodes = score(self.env, self.grader, [job.task for job in batch], list(play(batch)))
+            yield [episode.replace(split=self.split) for episode in episodes]
+            if len(episodes) > 1 and all(episode.reward is None for episode in episodes):
+                return
+
+    def evaluate(self, play: Play, step: int, model: str = "", run_id: str = "") -> tuple[Evaluated, list[Episode]]:
+        """One greedy try at each task, by a run's model after `step` steps."""
+        started = time.perf_counter()
+        (batch,) = self.batches(play, self.jobs(), len(self.tasks))
+        episodes = [episode.replace(step=step) for episode in batch]
+        event = evaluation(step, self.split, episodes, self.conditions.replace(model=model, run_id=run_id))
+        return event.replace(metrics=self.env.summarize(episodes), seconds=time.perf_counter() - started), episodes
 
 
-def _weights_stamp(folder: Path) -> list[int]:
-    """A run's adapter changes as it trains, and episodes of two versions must not mix."""
-    return sorted(
-        path.stat().st_mtime_ns for pattern in ("*", "adapter/*") for path in folder.glob(f"{pattern}.safetensors")
+def choose_held_out(
+    env: Environment,
+    grader: Grader | None,
+    split: HeldOutSplit,
+    loaded: list[Task],
+    secrets: Secrets,
+    earlier: Collection[str] = (),
+) -> Evaluator:
+    """Choose which of the tasks that `env` loaded for a split to play. With `earlier`, those that have these ids."""
+    name, limit = f"tasks.{split}", env.config.eval.limit if split == "eval" else 0
+    ready = gradable(env, grader, loaded, name)
+    tasks = [task for task in ready if task.instance_id in earlier] if earlier else subset(ready, limit)
+    read = env.rows_read.get(getattr(env.config.tasks, split), 0)
+    left_out = {
+        f"left out by the {env.name} environment": read - len(loaded),
+        UNGRADABLE: len(loaded) - len(ready),
+        "beyond eval.limit" if len(tasks) == limit else "not played at the start": len(ready) - len(tasks),
+        f"no longer in {name}": len(set(earlier).difference(task.instance_id for task in loaded)),
+    }
+    conditions = Conditions(
+        rules=rules_of(env, secrets) | sampling_rule(0, 1),
+        tasks={task.instance_id: task_digest(task) for task in tasks},
+        left_out={reason: count for reason, count in left_out.items() if count > 0},
     )
+    return Evaluator(env, grader, split, tasks, conditions)
 
 
-def _stored(layout: RunLayout, manifest: dict[str, Any]) -> tuple[Episodes, Conditions]:
-    """The folder's scored episodes, and what they were played under."""
-    if not layout.episodes.exists() or not layout.episodes.stat().st_size:
-        return {}, Conditions()
-    if not layout.eval_manifest.exists():
-        raise InputError(f"{layout.root} holds episodes that are not an evaluation's. Choose another --out.")
-    conditions, earlier = manifest_conditions(layout), json.loads(read_text(layout.eval_manifest))
-    if changed := [key for key in manifest if earlier.get(key) != manifest[key]]:
-        raise InputError(f"{layout.root} holds an evaluation with other {', '.join(changed)}. Choose another --out.")
-    return {(e.instance_id, e.sample): e for e in read_episodes(layout.episodes) if e.reward is not None}, conditions
-
-
-def _continued(folder: Path, done: Episodes, earlier: Conditions, now: Conditions) -> Conditions:
-    """The conditions of the finished folder. It may gain episodes, but each one that it holds must still count."""
-    played = {name: episode.env for (name, _), episode in done.items()}
-    earlier = earlier.replace(rules=earlier.rules | {"env.name": next(iter(played.values()))})
-    unwanted = sorted({name for name, sample in done if name not in now.tasks or sample >= now.samples})
-    if changes := [change for change in changed_rules(earlier, now) if change.rule != "release"]:
-        problem = f"an evaluation with other {listed(changes)}"
-    elif edited := [name for name in changed_tasks(earlier, now) if name in played]:
-        problem = f"episodes of {len(edited)} task(s) whose row or source has changed since, such as {edited[0]}"
-    elif unwanted:
-        problem = (
-            f"episodes of {len(unwanted)} task(s) that would not be played now, such as {unwanted[0]}: "
-            "the set of tasks, eval.limit or eval.samples has changed"
-        )
+def rules_of(env: Environment, secrets: Secrets) -> dict[str, Any]:
+    """All that decides a score in this environment, apart from the model, the task and the sampling."""
+    config, settings = env.config, env.config.model_dump(mode="json")
+    facts: dict[str, Any] = {"env.name": env.name, "release": __version__}
+    if env.needs_grader:
+        facts |= {"grading.version": RULES_VERSION, "sandbox.can_execute": env.sandbox.can_execute}
     else:
-        if not (unknown := {name: "" for name in played if not earlier.tasks.get(name)}):
-            return now
-        log.warning("%s does not record its tasks' content. If they have changed, choose another --out.", folder)
-        return now.replace(rules=earlier.rules, tasks=now.tasks | unknown)
-    raise InputError(f"{folder} holds {problem}. Set that back, or choose another --out.")
+        del settings["grader"]
+    if ":" in config.env.name:
+        facts["env.code"] = _code_digest(config.env.name)
+    elif not env.needs_grader:
+        del settings["sandbox"]  # these environments run no command
+    if config.reward.function:
+        facts["reward.code"] = _code_digest(config.reward.function)
+    facts["resolved_by"] = "the hidden tests" if env.needs_grader else "the answer"
+    return dict(scrub(rules_in(settings) | facts, secrets))
+
+
+def _code_digest(spec: str) -> str:
+    """Of the module that holds a user's environment or reward, which `make_env` has imported."""
+    module, _, name = spec.partition(":")
+    file = getattr(sys.modules[module], "__file__", None)
+    return digest(name, Path(file).read_text("latin-1") if file else None)[:12]

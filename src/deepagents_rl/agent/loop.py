@@ -1,31 +1,54 @@
-"""The one episode loop. Training, evaluation, replay and `solve` differ only in the policy."""
+"""The one episode loop: `play` turns jobs into attempts, and `score` turns attempts into episodes.
 
+Training, evaluation, replay, `solve` and `serve` differ only in the policy.
+"""
+
+import hashlib
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from deepagents_rl.agent.budget import cut_together, fit_prompt
-from deepagents_rl.agent.policy import Conversation, Job, Policy
+from deepagents_rl.agent.policy import Conversation, EpisodeJob, Policy
 from deepagents_rl.envs.base import Environment, Outcome, Prompt, Session
-from deepagents_rl.errors import DarlError
-from deepagents_rl.records import Episode, Record, Reply, Stop, Tokens, Turn
+from deepagents_rl.envs.registry import with_own_reward
+from deepagents_rl.errors import DarlError, InputError
+from deepagents_rl.grading.graders.base import Grader, Submission
+from deepagents_rl.records import Episode, Message, Record, Reply, Status, Stop, Task, Tokens, Turn, Verdict
 
 _TURN_RESERVE = 48
 """Tokens kept free after an observation, for the template's markup and the start of a turn."""
 
-TurnListener = Callable[[Job, Turn], None]
+TurnListener = Callable[[EpisodeJob, Turn], None]
 
 
 class Attempt(Record):
-    """A played episode that is not scored yet. It has no outcome if it ended in a fault."""
+    """An episode that is played but not scored, so it has no reward. A run's state holds those that await grading."""
 
-    episode: Episode
+    instance_id: str
+    stop: Stop
+    turns: tuple[Turn, ...]
+    prompt: tuple[Message, ...]
+    tools: tuple[dict[str, Any], ...]
+    started_at: float
+    group: int
+    sample: int
     outcome: Outcome | None
+    """What the environment will score. A fault has an `error` instead."""
+    error: str | None
     tokens: Tokens | None
+    """None unless the model runs in this process."""
+
+
+def seed_of(*parts: object) -> int:
+    """A seed for a job that depends on nothing but its parts, so that a resumed run plays the same episodes."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
 
 
 def play(
-    env: Environment, policy: Policy, jobs: Sequence[Job], on_turn: TurnListener | None = None
+    env: Environment, policy: Policy, jobs: Sequence[EpisodeJob], on_turn: TurnListener | None = None
 ) -> Iterator[Attempt]:
     """Play the jobs, a batch at a time and each on its own thread, and give their attempts in order."""
     for start in range(0, len(jobs), policy.batch_size):
@@ -43,11 +66,42 @@ def play(
         yield from attempts
 
 
+def score(env: Environment, grader: Grader | None, tasks: Sequence[Task], attempts: Sequence[Attempt]) -> list[Episode]:
+    """Score each attempt at the task in the same position. `grader` may be None if `env` needs none."""
+    submissions = {
+        index: Submission(task, attempt.outcome.patch)
+        for index, (task, attempt) in enumerate(zip(tasks, attempts, strict=True))
+        if attempt.outcome and attempt.outcome.needs_tests
+    }
+    verdicts: dict[int, Verdict] = {}
+    if submissions:
+        if grader is None:
+            raise TypeError(f"The {env.name} environment asks for tests, so its needs_grader must be true.")
+        verdicts = dict(zip(submissions, grader.grade(list(submissions.values())), strict=True))
+    return [_scored(env, tasks[index], attempt, verdicts.get(index)) for index, attempt in enumerate(attempts)]
+
+
+def run_episodes(
+    env: Environment,
+    policy: Policy,
+    grader: Grader | None,
+    jobs: Sequence[EpisodeJob],
+    on_turn: TurnListener | None = None,
+) -> list[Episode]:
+    """Play and score, for callers that do not train."""
+    return score(env, grader, [job.task for job in jobs], list(play(env, policy, jobs, on_turn)))
+
+
 class _Play:
-    """One episode."""
+    """The turns of one episode, within its budgets."""
 
     def __init__(
-        self, env: Environment, policy: Policy, job: Job, conversation: Conversation, on_turn: TurnListener | None
+        self,
+        env: Environment,
+        policy: Policy,
+        job: EpisodeJob,
+        conversation: Conversation,
+        on_turn: TurnListener | None,
     ) -> None:
         self.env, self.policy, self.job = env, policy, job
         self.conversation, self.on_turn = conversation, on_turn
@@ -67,20 +121,19 @@ class _Play:
             stop, outcome, error = Stop.FAULT, None, str(fault)
         finally:
             tokens = self.conversation.close()
-        episode = Episode(
+        return Attempt(
             instance_id=self.job.task.instance_id,
-            env=self.env.name,
             stop=stop,
-            reward=None,
             turns=tuple(self.turns),
             prompt=self.prompt.messages,
             tools=self.prompt.tools,
-            error=error,
             started_at=started_at,
             group=self.job.group,
             sample=self.job.sample,
+            outcome=outcome,
+            error=error,
+            tokens=tokens,
         )
-        return Attempt(episode=episode, outcome=outcome, tokens=tokens)
 
     def _converse(self, session: Session) -> Stop:
         budget = min(self.limits.max_prompt_tokens, self.max_tokens - _TURN_RESERVE)
@@ -129,3 +182,23 @@ class _Play:
 
     def _room(self) -> int:
         return self.max_tokens - self.conversation.length
+
+
+def _scored(env: Environment, task: Task, attempt: Attempt, verdict: Verdict | None) -> Episode:
+    shared = {name: value for name, value in attempt if name in Episode.model_fields}
+    episode, outcome = Episode(**shared, env=env.name, reward=None), attempt.outcome
+    if outcome is None:
+        return episode
+    episode = episode.replace(patch=outcome.patch, verdict=verdict, failure=outcome.failure)
+    if verdict and verdict.status is Status.FAULT:
+        return episode.replace(stop=Stop.FAULT, error=verdict.error)
+    result = env.score(task, outcome, verdict)
+    if not math.isfinite(result.reward):  # it would spoil the whole group, and every mean
+        raise InputError(f"env.name: {env.name} scored {task.instance_id} {result.reward}. Return a finite reward.")
+    episode = episode.replace(
+        reward=result.reward,
+        reward_parts=result.parts,
+        resolved=result.resolved,
+        metrics=outcome.metrics | result.metrics,
+    )
+    return with_own_reward(env.config, task, episode)

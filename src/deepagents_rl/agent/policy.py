@@ -8,7 +8,7 @@ from deepagents_rl.envs.base import Prompt
 from deepagents_rl.records import Message, Reply, Task, Tokens
 
 
-class Job(NamedTuple):
+class EpisodeJob(NamedTuple):
     """One episode to play. Temperature 0 is greedy."""
 
     task: Task
@@ -32,7 +32,7 @@ class Conversation(Protocol):
         """The next turn, or None if the policy has no more to say. Raises `Fault` if it cannot answer."""
 
     def force(self, text: str) -> None:
-        """Put a turn in the model's mouth."""
+        """Add a turn as if the model had written it."""
 
     def observe(self, messages: Sequence[Message]) -> None: ...
 
@@ -41,6 +41,8 @@ class Conversation(Protocol):
 
 
 class Policy(Protocol):
+    """Whoever writes the turns: a model in this process, a model behind an API, or a script."""
+
     @property
     def batch_size(self) -> int:
         """Episodes to play at once."""
@@ -54,5 +56,5 @@ class Policy(Protocol):
     def measure(self, prompt: Prompt) -> int:
         """Tokens in a prompt, template and tools included."""
 
-    def converse(self, jobs: Sequence[Job]) -> AbstractContextManager[Sequence[Conversation]]:
+    def converse(self, jobs: Sequence[EpisodeJob]) -> AbstractContextManager[Sequence[Conversation]]:
         """One conversation for each job. Leaving the context makes waiting and later replies raise `Fault`."""

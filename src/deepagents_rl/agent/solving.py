@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from deepagents_rl.agent.loop import TurnListener, play
-from deepagents_rl.agent.policy import Job, Policy
+from deepagents_rl.agent.policy import EpisodeJob, Policy
 from deepagents_rl.authoring.planted.detection import detect_requirements
 from deepagents_rl.envs.base import Environment
 from deepagents_rl.errors import DarlError, Fault, InputError
@@ -123,16 +123,18 @@ def solve(
     A patch that passes comes first, then the one that most tries agree on, then the shortest.
     """
     train = env.config.train
-    jobs = [Job(task, train.seed + n, train.temperature if n else 0.0, train.top_p, sample=n) for n in range(samples)]
+    jobs = [
+        EpisodeJob(task, train.seed + n, train.temperature if n else 0.0, train.top_p, sample=n) for n in range(samples)
+    ]
     attempts = list(play(env, policy, jobs, on_turn))
     if all(attempt.outcome is None for attempt in attempts):
-        raise Fault(attempts[0].episode.error)
+        raise Fault(attempts[0].error)
     candidates: dict[str, Candidate] = {}
     votes: Counter[str] = Counter()
     for sample, attempt in enumerate(attempts):
         patch = attempt.outcome.patch if attempt.outcome else ""
         if patch in ("", OVERSIZE_PATCH):
-            result = attempt.episode.error or ("its patch is too large" if patch else "no change")
+            result = attempt.error or ("its patch is too large" if patch else "no change")
         else:
             votes[patch] += 1
             if patch not in candidates:
@@ -140,5 +142,5 @@ def solve(
                 passed = not objection if tests else None
                 candidates[patch] = Candidate(sample=sample, patch=patch, passed=passed, objection=objection)
             result = _RESULTS[candidates[patch].passed].format(candidates[patch].objection)
-        log.info("Try %d (%s): %s", sample + 1, attempt.episode.stop, result)
+        log.info("Try %d (%s): %s", sample + 1, attempt.stop, result)
     return min(candidates.values(), key=lambda c: (not c.passed, -votes[c.patch], len(c.patch)), default=None)

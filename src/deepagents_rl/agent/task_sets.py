@@ -1,10 +1,10 @@
 """Choosing and preparing the tasks that are played."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from deepagents_rl.agent.loop import seed_of
 from deepagents_rl.envs.base import Environment
 from deepagents_rl.errors import DarlError
 from deepagents_rl.grading.graders.base import Grader
@@ -12,11 +12,6 @@ from deepagents_rl.records import Task
 from deepagents_rl.tasks.sources.fetching import freeze
 
 log = logging.getLogger(__name__)
-
-
-def seed_of(*parts: object) -> int:
-    """A seed that depends on nothing but its parts."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
 
 
 def gradable(env: Environment, grader: Grader | None, tasks: Sequence[Task], name: str) -> list[Task]:

@@ -6,14 +6,14 @@ import errno
 import pkgutil
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from deepagents_rl.cli import commands
 from deepagents_rl.errors import DarlError
+from deepagents_rl.interrupts import handling
 
 if TYPE_CHECKING:
     import typer
@@ -59,10 +59,7 @@ def _stopped_by_signals() -> Iterator[None]:
         received.append(number)
         raise KeyboardInterrupt
 
-    with ExitStack() as undo:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
-                undo.callback(signal.signal, number, signal.signal(number, handle))
+    with handling(handle, unless_ignored=(signal.SIGINT, signal.SIGTERM)):
         try:
             yield
         except BaseException as error:  # an import that is cut short may raise anything

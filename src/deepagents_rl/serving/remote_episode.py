@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from queue import Empty, SimpleQueue
 
 from deepagents_rl.agent.budget import estimate_prompt, estimate_tokens
-from deepagents_rl.agent.policy import Conversation, Job
-from deepagents_rl.agent.scoring import run_episodes
+from deepagents_rl.agent.loop import run_episodes
+from deepagents_rl.agent.policy import Conversation, EpisodeJob
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.envs.setup import EnvSetup
 from deepagents_rl.errors import DarlError, Fault
@@ -58,7 +58,7 @@ class RemoteEpisode:
     def play(self, arena: EnvSetup, on_end: Callable[[], object]) -> None:
         result = Result(observation=self._blank().replace(stop=Stop.FAULT), done=True)
         try:
-            [episode] = run_episodes(arena.env, self, arena.grader, [Job(self.task)])
+            [episode] = run_episodes(arena.env, self, arena.grader, [EpisodeJob(self.task)])
             result = self._last_result(episode)
         except (DarlError, OSError) as error:
             log.warning("%s: fault: %s", self.task.instance_id, error)
@@ -71,7 +71,7 @@ class RemoteEpisode:
             self.ended.set_result(result)
 
     @contextmanager
-    def converse(self, jobs: Sequence[Job]) -> Iterator[Sequence[Conversation]]:
+    def converse(self, jobs: Sequence[EpisodeJob]) -> Iterator[Sequence[Conversation]]:
         try:
             yield [self]
         finally:

@@ -43,11 +43,18 @@ def save(folder: Path, local: LocalModel, optimizer: torch.optim.Optimizer, stat
 def read_state(folder: Path) -> RunState:
     try:
         content = json.loads((folder / _STATE).read_text(encoding="utf-8"))
-        if content["format_version"] > 1:
+        if content["format_version"] > 2:
             raise DarlError(f"{folder} was saved by a newer deepagents-rl. Upgrade to resume it.")
-        return RunState.model_validate(content)
-    except (OSError, ValueError, KeyError) as error:
+        return RunState.model_validate(_from_version_1(content) if content["format_version"] == 1 else content)
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise _damaged(folder, error) from error
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 kept most of a waiting attempt's fields in an unscored `episode`."""
+    if pending := state.get("pending"):
+        pending["attempts"] = [attempt.pop("episode") | attempt for attempt in pending["attempts"]]
+    return state | {"format_version": 2}
 
 
 def read_weights(folder: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:

@@ -16,11 +16,15 @@ _SHARPNESS = 3
 
 
 class Visit(Record):
+    """How one group on a task went. `mixed` says that its rewards differed."""
+
     mean_reward: float
     mixed: bool
 
 
 class Curriculum(Record):
+    """What a stage has seen of its tasks, from which it draws those most likely to give a gradient."""
+
     position: int = 0
     """How far the shuffled passes over all tasks have got."""
     visits: dict[str, tuple[Visit, ...]] = {}

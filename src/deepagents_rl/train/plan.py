@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from deepagents_rl.agent.held_out import HeldOut, choose_held_out, rules_of
+from deepagents_rl.agent.evaluate import Evaluator, HeldOutSplit, choose_held_out, rules_of
 from deepagents_rl.agent.task_sets import gradable, prepare
 from deepagents_rl.cache import digest
 from deepagents_rl.config import Config, with_values
@@ -19,6 +19,7 @@ from deepagents_rl.errors import DarlError, InputError
 from deepagents_rl.grading.graders.base import Grader
 from deepagents_rl.records import Task
 from deepagents_rl.runs.conditions import Conditions
+from deepagents_rl.runs.scores.stats import detectable_gain
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.tasks import check_disjoint
@@ -33,7 +34,7 @@ _PREPARED = 32
 
 
 @dataclass(frozen=True)
-class Stage:
+class TrainingStage:
     """One environment on one set of training tasks."""
 
     env: Environment
@@ -48,8 +49,8 @@ class Stage:
 class TrainingPlan:
     """All that a run plays, from its first step to its last."""
 
-    stages: tuple[Stage, ...]
-    held_out: Mapping[str, HeldOut]
+    stages: tuple[TrainingStage, ...]
+    held_out: Mapping[HeldOutSplit, Evaluator]
     """By split. They are played in the last stage's environment, so that every evaluation compares with step 0."""
     total_steps: int
     training: Conditions = field(default_factory=Conditions)
@@ -74,7 +75,7 @@ def load_plan(
     """`envs` must be as `make_envs` gave them, with nothing learnt or restored."""
     load = cache(lambda env, spec: env.load_tasks(spec))
     main = envs[-1]
-    specs = {"eval": config.tasks.eval, "test": config.tasks.test}
+    specs: dict[HeldOutSplit, str | None] = {"eval": config.tasks.eval, "test": config.tasks.test}
     loaded = {split: load(main, spec) for split, spec in specs.items() if spec}
     named = {f"tasks.{split}": tasks for split, tasks in loaded.items()}
 
@@ -84,15 +85,16 @@ def load_plan(
         tasks = load(env, spec)
         check_disjoint({name: tasks, **named})
         ready = gradable(env, grader, tasks, name)
-        stages.append(Stage(env, {task.instance_id: task for task in ready}, ends, name))
+        stages.append(TrainingStage(env, {task.instance_id: task for task in ready}, ends, name))
         contents[f"the tasks in {name}"] = _content(tasks, ready)
     held_out = {split: _held_out(main, grader, split, tasks, secrets, resumed) for split, tasks in loaded.items()}
 
-    counts = {"train": stages[-1].tasks} | {split: chosen.tasks for split, chosen in held_out.items()}
+    counts = {"train": stages[-1].tasks, **{str(split): chosen.tasks for split, chosen in held_out.items()}}
     log.info("Preparing tasks: %s", ", ".join(f"{len(tasks)} {name}" for name, tasks in counts.items()))
     prepare(main, [task for chosen in held_out.values() for task in chosen.tasks])
     for stage in stages:
         prepare(stage.env, list(stage.tasks.values())[:_PREPARED])
+    log.info("%s", _power(held_out.get("test") or held_out["eval"]))
     steps = config.train.steps
     if config.train.epochs:
         steps = math.ceil(config.train.epochs * len(stages[-1].tasks) / config.train.groups_per_step)
@@ -107,8 +109,13 @@ def _content(tasks: list[Task], ready: list[Task]) -> str:
 
 
 def _held_out(
-    env: Environment, grader: Grader | None, split: str, loaded: list[Task], secrets: Secrets, resumed: RunState | None
-) -> HeldOut:
+    env: Environment,
+    grader: Grader | None,
+    split: HeldOutSplit,
+    loaded: list[Task],
+    secrets: Secrets,
+    resumed: RunState | None,
+) -> Evaluator:
     """A resumed run keeps to the tasks that it began with: it may have trained on any other."""
     if resumed and split not in resumed.baseline:
         raise InputError(f"tasks.{split} was not set when this run began. Use `darl eval` on it, or start a new run.")
@@ -118,3 +125,11 @@ def _held_out(
         raise DarlError(f"tasks.{split} has none of the tasks that this run began with. Set it back, or start anew.")
     log.info("%s", chosen.conditions.plan(f"tasks.{split}"))
     return chosen
+
+
+def _power(evaluator: Evaluator) -> str:
+    split, size = evaluator.split, len(evaluator.tasks)
+    gain, tasks = detectable_gain(size), f"{size} task{'s' * (size != 1)}"
+    if gain >= 1:
+        return f"With {tasks}, tasks.{split} is too small to prove any gain in the share resolved."
+    return f"With {tasks}, tasks.{split} can reliably detect a gain of {gain:.0%} in the share resolved, not less."

@@ -1,22 +1,30 @@
-"""Where a run's events and saved states go: the run folder, the trackers and the Hub."""
+"""What a run says of its progress, and where that goes: the run folder, the trackers and the Hub."""
 
+import json
 import logging
 from collections.abc import Sequence
+from statistics import fmean
 
+from deepagents_rl.envs.base import Environment
 from deepagents_rl.errors import DarlError
 from deepagents_rl.hub.store import HubStore
+from deepagents_rl.model.memory import GB
 from deepagents_rl.records import Episode
 from deepagents_rl.report import write_report
-from deepagents_rl.runs.events import Event, Notice, Pushed, TracesFlushed
+from deepagents_rl.runs.events import Evaluated, Event, Notice, Pushed, StepDone, TracesFlushed
 from deepagents_rl.runs.folder import RunFolder
+from deepagents_rl.runs.summary import rollout_metrics
+from deepagents_rl.textfiles import write_atomically
 from deepagents_rl.tracking.remote import Trackers
-from deepagents_rl.train.state import RunState
+from deepagents_rl.train.grpo.groups import has_signal, is_flat, rewards
+from deepagents_rl.train.state import RunState, TaskResult
+from deepagents_rl.train.step import StepResult
 
 log = logging.getLogger(__name__)
 
 
 class RunReporter:
-    """No outage of a tracker or of the Hub raises from here."""
+    """Sends the trainer's events and saved states on. No outage of a tracker or of the Hub raises from here."""
 
     def __init__(self, folder: RunFolder, trackers: Trackers, hub: HubStore | None) -> None:
         self.folder, self.layout, self.trackers, self.hub = folder, folder.layout, trackers, hub
@@ -32,7 +40,19 @@ class RunReporter:
         log.warning("%s", message)
         self.emit(Notice(step=step, message=message))
 
-    def flush_traces(self, step: int) -> None:
+    def evaluated(self, step: int, evaluations: Sequence[tuple[Evaluated, list[Episode]]], *, final: bool) -> None:
+        """Report a checkpoint's evaluations and flush the traces.
+
+        `ckpt_eval_step_N.json` gets the first split with its tasks' results, and any other split under its name.
+        """
+        summaries = []
+        for event, episodes in evaluations:
+            named = event.replace(revision=self.hub.revision(step, final)) if self.hub else event
+            self.emit(named, episodes)
+            summaries.append(named.model_dump())
+        tasks = [TaskResult.of(episode).model_dump() for episode in evaluations[0][1]]
+        summary = summaries[0] | {"tasks": tasks} | {other["split"]: other for other in summaries[1:]}
+        write_atomically(self.layout.evaluation(step), json.dumps(summary, indent=1) + "\n")
         self.emit(TracesFlushed(step=step, trace_id=self.trackers.flush()))
 
     def push_checkpoints(self, state: RunState) -> None:
@@ -65,3 +85,40 @@ class RunReporter:
             write_report(self.layout.root)
         except (DarlError, OSError) as error:
             log.warning("The report was not written: %s", error)
+
+
+def step_event(done: StepResult, state: RunState, env: Environment, peak_bytes: int) -> StepDone:
+    """`state` is the one after the step."""
+    episodes = done.episodes
+    taught = sum(len(rewards(group)) for group in done.groups if has_signal(group))
+    metrics = {
+        **rollout_metrics(episodes),
+        **{f"env/{name}": value for name, value in env.summarize(episodes).items()},
+        **done.update.metrics,
+        "train/stage": done.stage,
+        "train/rule_changes": state.rule_changes,
+        "train/flat_groups": fmean(map(is_flat, done.groups)),
+        "train/gradient_share": taught / len(episodes),
+        "train/skipped_steps": state.skipped_steps,
+        "train/episodes_per_hour": len(episodes) * 3600 / done.seconds["total"],
+        "train/peak_memory_gb": peak_bytes / GB,
+    }
+    reward = metrics.get("rollout/reward_total")
+    return StepDone(step=state.step, loss=done.update.loss, reward=reward, metrics=metrics, seconds=done.seconds)
+
+
+def step_line(event: StepDone, done: StepResult, total_steps: int, seconds_left: float) -> str:
+    parts = (
+        f"step {event.step}/{total_steps}",
+        "reward -" if event.reward is None else f"reward {event.reward:.3f}",
+        f"resolved {sum(episode.resolved for episode in done.episodes)}/{len(done.episodes)}",
+        f"groups with a gradient {sum(map(has_signal, done.groups))}/{len(done.groups)}",
+        f"{done.seconds['total']:.0f}s",
+        f"about {_duration(seconds_left)} left",
+    )
+    return "  ".join(parts)
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{seconds:02}s"

@@ -14,6 +14,8 @@ _SLACK = 1.5
 
 
 class Schedule:
+    """Tells the trainer whether to save, evaluate or stop before the next step."""
+
     def __init__(self, config: Config, total_steps: int) -> None:
         self.config, self.total_steps = config, total_steps
         limit = config.run.time_limit_s
@@ -56,8 +58,3 @@ class Schedule:
 
 def _checkpoint_seconds(state: RunState, final: bool) -> float:
     return sum(state.last_seconds.get(part, 0.0) for part in ("eval", "push", *("test",) * final))
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{seconds:02}s"

@@ -8,19 +8,22 @@ from pathlib import Path
 
 from deepagents_rl.agent.loop import play
 from deepagents_rl.agent.policies.local import LocalPolicy
-from deepagents_rl.agent.policy import Conversation, Job
+from deepagents_rl.agent.policy import Conversation, EpisodeJob
 from deepagents_rl.config import Config
 from deepagents_rl.errors import DarlError, InputError
 from deepagents_rl.model.decode.transcript import Transcript
 from deepagents_rl.records import Reply, Script, Stop, Tokens
 from deepagents_rl.runs.layout import RunLayout
 from deepagents_rl.runs.reading import read_episodes
-from deepagents_rl.train.plan import Stage, TrainingPlan
+from deepagents_rl.train.plan import TrainingPlan, TrainingStage
 
 log = logging.getLogger(__name__)
 
+Scripts = Sequence[tuple[TrainingStage, list[Script]]]
+"""Each stage with the scripts to play in it."""
 
-def scripts_for(config: Config, plan: TrainingPlan) -> list[tuple[Stage, list[Script]]]:
+
+def scripts_for(config: Config, plan: TrainingPlan) -> Scripts:
     """`sft.examples` scripts, shared between the stages. They are on training tasks only."""
     chance, found = random.Random(config.train.seed), []
     for number, stage in enumerate(plan.stages):
@@ -44,15 +47,15 @@ def scripts_for(config: Config, plan: TrainingPlan) -> list[tuple[Stage, list[Sc
     return found
 
 
-def demonstrations(policy: LocalPolicy, scripts: Sequence[tuple[Stage, list[Script]]]) -> list[Tokens]:
+def demonstrations(policy: LocalPolicy, scripts: Scripts) -> list[Tokens]:
     """The ids of each script that the model could have played to its end within the budgets."""
     kept = []
     for stage, written in scripts:
-        jobs = [Job(stage.tasks[script.instance_id], sample=index) for index, script in enumerate(written)]
-        for attempt in play(stage.env, _Teacher(policy, written), jobs):
-            whole = len(attempt.episode.turns) >= len(written[attempt.episode.sample].turns)
-            fitted = not any(turn.cut_off for turn in attempt.episode.turns)
-            if attempt.tokens and attempt.episode.stop is not Stop.FAULT and whole and fitted:
+        jobs = [EpisodeJob(stage.tasks[script.instance_id], sample=index) for index, script in enumerate(written)]
+        for attempt in play(stage.env, _TokenizingPolicy(policy, written), jobs):
+            whole = len(attempt.turns) >= len(written[attempt.sample].turns)
+            fitted = not any(turn.cut_off for turn in attempt.turns)
+            if attempt.tokens and attempt.stop is not Stop.FAULT and whole and fitted:
                 kept.append(attempt.tokens)
     total = sum(len(written) for _, written in scripts)
     if not kept:
@@ -63,7 +66,7 @@ def demonstrations(policy: LocalPolicy, scripts: Sequence[tuple[Stage, list[Scri
     return kept
 
 
-def _successes(path: Path, stage: Stage) -> list[Script]:
+def _successes(path: Path, stage: TrainingStage) -> list[Script]:
     episodes = read_episodes(RunLayout(path).episodes if path.is_dir() else path)
     scripts = (
         Script(instance_id=episode.instance_id, turns=tuple(turn.text for turn in episode.turns if not turn.forced))
@@ -73,25 +76,25 @@ def _successes(path: Path, stage: Stage) -> list[Script]:
     return list(dict.fromkeys(scripts))
 
 
-class _Teacher:
+class _TokenizingPolicy:
     """A policy that writes a script in the model's own tokens."""
 
     batch_size = 4
 
-    def __init__(self, student: LocalPolicy, scripts: Sequence[Script]) -> None:
-        self.context_length, self.count, self.measure = student.context_length, student.count, student.measure
-        self._student, self._scripts = student, scripts
+    def __init__(self, policy: LocalPolicy, scripts: Sequence[Script]) -> None:
+        self.context_length, self.count, self.measure = policy.context_length, policy.count, policy.measure
+        self._policy, self._scripts = policy, scripts
 
     @contextmanager
-    def converse(self, jobs: Sequence[Job]) -> Iterator[Sequence[Conversation]]:
-        yield [_Dictation(self._student, self._scripts[job.sample]) for job in jobs]
+    def converse(self, jobs: Sequence[EpisodeJob]) -> Iterator[Sequence[Conversation]]:
+        yield [_TokenizedScript(self._policy, self._scripts[job.sample]) for job in jobs]
 
 
-class _Dictation(Transcript):
-    """One episode of `_Teacher`'s."""
+class _TokenizedScript(Transcript):
+    """One episode of `_TokenizingPolicy`'s."""
 
-    def __init__(self, student: LocalPolicy, script: Script) -> None:
-        super().__init__(student.local.chat)
+    def __init__(self, policy: LocalPolicy, script: Script) -> None:
+        super().__init__(policy.local.chat)
         self._turns = iter(script.turns)
 
     def reply(self, max_tokens: int) -> Reply | None:

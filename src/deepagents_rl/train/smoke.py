@@ -6,15 +6,14 @@ import math
 import random
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import load_peft_weights
 
-from deepagents_rl.agent.policy import Job
+from deepagents_rl.agent.policy import EpisodeJob
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.errors import DarlError
 from deepagents_rl.grading.graders.base import Submission
@@ -23,17 +22,17 @@ from deepagents_rl.model.decode.kv_cache import KVCache
 from deepagents_rl.model.decode.runner import PREFILL_CHUNK
 from deepagents_rl.model.hardware import peak_memory
 from deepagents_rl.model.memory import GB
-from deepagents_rl.records import Script, Tokens
+from deepagents_rl.records import Tokens
 from deepagents_rl.runs.events import SmokeTested
 from deepagents_rl.runs.reading import read_episodes
+from deepagents_rl.secrets import Secrets
 from deepagents_rl.textfiles import write_atomically
 from deepagents_rl.train import checkpoints
 from deepagents_rl.train.distributed.workers import Worker
 from deepagents_rl.train.grpo.groups import Sample
-from deepagents_rl.train.grpo.packing import Example, Scores, backpropagate
-from deepagents_rl.train.plan import Stage
+from deepagents_rl.train.grpo.packing import Example, TokenScores, backpropagate
 from deepagents_rl.train.schedule import EVALUATION_SHARE
-from deepagents_rl.train.trainer import Run
+from deepagents_rl.train.trainer import Trainer, open_trainer
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +46,19 @@ _COMPARED_SPAN = 1024
 """Tokens after the prompt. On a T4, a plain pass with grouped heads takes memory quadratic in its length."""
 
 Check = tuple[bool, str]
-Scripts = Sequence[tuple[Stage, list[Script]]]
 
 
-def smoke_config(config: Config) -> Config:
+def smoke_test(config: Config, secrets: Secrets, out: Path | None = None) -> Path:
+    """Write `smoke_report.json`, and give the run folder.
+
+    Raises if the machinery failed. A model that earns nothing only clears `soft_ok`.
+    """
+    with open_trainer(_shortened(config), secrets, out) as run:
+        _report(run, _run_checks(run))
+    return run.layout.root
+
+
+def _shortened(config: Config) -> Config:
     """The user's run under a name of its own: the start of its warm start, if it has one, and one GRPO step."""
     values = {
         "run.name": f"{config.run.name[:40]}-smoke-{time.strftime('%Y%m%d-%H%M%S')}",
@@ -65,10 +73,9 @@ def smoke_config(config: Config) -> Config:
     return with_values(config, values)
 
 
-def smoke_test(run: Run, warm_start: Scripts) -> None:
-    """Write `smoke_report.json`. Raises if the machinery failed; a model that earns nothing only clears `soft_ok`."""
-    checks: dict[str, Callable[[Run], Check]] = {
-        "rollouts": partial(_rollouts, warm_start=warm_start),
+def _run_checks(run: Trainer) -> dict[str, Any]:
+    checks: dict[str, Callable[[Trainer], Check]] = {
+        "rollouts": _rollouts,
         "warm_start": _warm_start,
         "reference_fix": _reference_fix,
         "cached_logprobs": _cached_logprobs,
@@ -86,7 +93,10 @@ def smoke_test(run: Run, warm_start: Scripts) -> None:
         results[name] = {"ok": ok, "detail": detail}
         if name == "rollouts" and not run.state.step:
             break
+    return results
 
+
+def _report(run: Trainer, results: dict[str, Any]) -> None:
     played = [e for e in read_episodes(run.layout.episodes) if e.split == "train"] if run.state.step else []
     calls = any(episode.n_tool_calls or not (episode.tools or episode.failure) for episode in played)
     outcomes = {(episode.group, episode.reward) for episode in played if episode.reward is not None}
@@ -110,15 +120,15 @@ def smoke_test(run: Run, warm_start: Scripts) -> None:
         raise DarlError("The smoke run failed. " + " ".join(failed))
 
 
-def _rollouts(run: Run, warm_start: Scripts) -> Check:
-    run.train(warm_start)
+def _rollouts(run: Trainer) -> Check:
+    run.train()
     episodes = list(read_episodes(run.layout.episodes))
     errors = [episode.error for episode in episodes if episode.reward is None]
     ok = run.state.final and not errors and not run.state.skipped_steps
     return ok, f"{len(episodes)} episodes, {len(errors)} faults{f' ({errors[0]})' if errors else ''}."
 
 
-def _warm_start(run: Run) -> Check:
+def _warm_start(run: Trainer) -> Check:
     if not run.config.sft.examples:
         return True, "Skipped: this run has no warm start."
     before, after = (checkpoints.read_weights(run.layout.checkpoint(step))[0] for step in (0, 1))
@@ -126,21 +136,21 @@ def _warm_start(run: Run) -> Check:
     return 0 < moved < math.inf, f"It moved the adapter's weights by {moved:.3g}."
 
 
-def _reference_fix(run: Run) -> Check:
+def _reference_fix(run: Trainer) -> Check:
     stages = [stage for stage in run.plan.stages if stage.env.needs_grader]
     tasks = [task for stage in stages for task in [t for t in stage.tasks.values() if t.patch][:1]]
-    if not tasks or run.stepper.grader is None:
+    if not tasks or run.grader is None:
         return True, "Skipped: this run grades no task that has a reference fix."
-    verdicts = run.stepper.grader.grade([Submission(task, task.patch) for task in tasks])
+    verdicts = run.grader.grade([Submission(task, task.patch) for task in tasks])
     details = (f"{v.instance_id} is {v.status}. {v.error or v.detail}".strip() for v in verdicts)
     return all(verdict.resolved for verdict in verdicts), " ".join(details)
 
 
-def _cached_logprobs(run: Run) -> Check:
+def _cached_logprobs(run: Trainer) -> Check:
     stage, local, temperature = run.plan.stages[-1], run.workers.worker.local, run.config.train.temperature
-    jobs = [Job(next(iter(stage.tasks.values())), seed, temperature, sample=seed) for seed in range(2)]
+    jobs = [EpisodeJob(next(iter(stage.tasks.values())), seed, temperature, sample=seed) for seed in range(2)]
     gaps = []
-    for attempt in run.workers.do(Worker.play, stage.env.config.env.name, stage.env.state(), jobs):
+    for attempt in run.workers.play(stage.env, stage.env.state(), jobs):
         if attempt.tokens:
             example = Example.of(attempt.tokens)
             near = [place for place in example.trained if place < example.trained[0] + _COMPARED_SPAN]
@@ -151,18 +161,17 @@ def _cached_logprobs(run: Run) -> Check:
             cached = [attempt.tokens.logprobs[place - len(attempt.tokens.prompt_ids)] for place in places.tolist()]
             gaps += (plain.cpu() - torch.tensor(cached)).abs().tolist()
     gap = sum(gaps) / len(gaps) if gaps else math.nan
-    return gap <= _LARGEST_GAP[
-        local.model.dtype
-    ], f"They differ from a plain pass by {gap:.5f} over {len(gaps)} tokens."
+    ok = gap <= _LARGEST_GAP[local.model.dtype]
+    return ok, f"They differ from a plain pass by {gap:.5f} over {len(gaps)} tokens."
 
 
-def _packed_gradient(run: Run) -> Check:
+def _packed_gradient(run: Trainer) -> Check:
     """The training pass uses attention kernels that a plain pass does not, and no loss curve would show them wrong."""
     local, gradients = run.workers.worker.local, run.workers.worker.grpo.gradients
     ids = tuple(local.chat.encode(json.dumps(run.config.model_dump(mode="json")))[:300])
     examples = [Example(ids[:100] + ids[start : start + 100], tuple(range(101, 200))) for start in (100, 200)]
 
-    def loss(members: list[int], scores: list[Scores]) -> torch.Tensor:
+    def loss(members: list[int], scores: list[TokenScores]) -> torch.Tensor:
         return torch.stack([score.logprobs.mean() for score in scores]).sum()
 
     def taken() -> torch.Tensor:
@@ -183,7 +192,7 @@ def _packed_gradient(run: Run) -> Check:
     return error <= _LARGEST_ERROR, f"It differs from a plain pass's by {error:.2%} of its length."
 
 
-def _reload(run: Run) -> Check:
+def _reload(run: Trainer) -> Check:
     step, hub = run.state.step, run.reporter.hub
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) if hub else run.layout.adapter
@@ -196,7 +205,7 @@ def _reload(run: Run) -> Check:
     return same, f"The adapter read back {source} is {'the same as' if same else 'not'} the one that was saved."
 
 
-def _longest_episode(run: Run) -> Check:
+def _longest_episode(run: Trainer) -> Check:
     """The real step may have been flat, and its episodes short. Made-up ones fill the budget; nothing is saved."""
     config, worker = run.config, run.workers.worker
     length = min(config.env.max_episode_tokens, worker.policy.context_length or 2**31)

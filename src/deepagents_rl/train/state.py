@@ -1,19 +1,25 @@
 """All that a run knows besides its weights, as saved in `state.json`."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from deepagents_rl.agent.loop import Attempt
-from deepagents_rl.records import Record
+from deepagents_rl.config import Config
+from deepagents_rl.errors import InputError
+from deepagents_rl.records import Episode, Record
 from deepagents_rl.runs.conditions import Conditions
 from deepagents_rl.train.curriculum import Curriculum
 
 
-class Result(Record):
+class TaskResult(Record):
     """What a comparison needs of a held-out episode."""
 
     instance_id: str
     reward: float | None
     resolved: bool
+
+    @classmethod
+    def of(cls, episode: Episode) -> Self:
+        return cls(instance_id=episode.instance_id, reward=episode.reward, resolved=episode.resolved)
 
 
 class Rollout(Record):
@@ -34,7 +40,9 @@ class Streaks(Record):
 
 
 class RunState(Record):
-    format_version: Literal[1] = 1
+    """Where a run stands after a step. The trainer replaces it whole, and saves it beside the weights."""
+
+    format_version: Literal[2] = 2
     identity: dict[str, Any]
     """The settings that a resumed run must share."""
     starting_adapter: str = ""
@@ -54,7 +62,7 @@ class RunState(Record):
     streaks: Streaks = Streaks()
     skipped_steps: int = 0
 
-    baseline: dict[str, tuple[Result, ...]] = {}
+    baseline: dict[str, tuple[TaskResult, ...]] = {}
     """Step 0's held-out results, by split."""
     conditions: dict[str, Conditions] = {}
     """What they were played under."""
@@ -73,3 +81,25 @@ class RunState(Record):
     """How long the last `eval`, `test` and `push` took."""
     log_sizes: dict[str, int] = {}
     """The run folder's logs at this step, so that a resumed run can drop what came after."""
+
+
+def identity_of(config: Config) -> dict[str, Any]:
+    return {
+        "run.name": config.run.name,
+        "model.id": config.model.id,
+        "model.quantize": config.model.quantize,
+        "model.lora_rank": config.model.lora_rank,
+        "env.name": config.env.name,
+        "train.seed": config.train.seed,
+        "stages": [stage.env for stage in config.stages],
+    }
+
+
+def check_same_run(state: RunState, config: Config) -> None:
+    now = identity_of(config)
+    changed = [f"{key} was {was!r} and is {now[key]!r}" for key, was in state.identity.items() if now[key] != was]
+    if changed:
+        raise InputError(
+            f"This is not the run that was saved: {'; '.join(changed)}. Set it back, or start a new run with another "
+            "run.name and --out."
+        )

@@ -1,15 +1,14 @@
 """One GRPO step: draw tasks, play groups, have them graded, and take the gradient."""
 
-import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from deepagents_rl.agent.policy import Job
-from deepagents_rl.agent.scoring import score
-from deepagents_rl.agent.task_sets import seed_of
+from deepagents_rl.agent.loop import score, seed_of
+from deepagents_rl.agent.policy import EpisodeJob
+from deepagents_rl.background import in_background
 from deepagents_rl.config import Config
 from deepagents_rl.errors import InputError
 from deepagents_rl.grading.graders.base import Grader
@@ -22,7 +21,7 @@ from deepagents_rl.train.state import Rollout, RunState
 
 
 @dataclass(frozen=True)
-class Stepped:
+class StepResult:
     """A step whose gradients wait in the workers. Nothing has changed until the caller commits it."""
 
     state: RunState
@@ -34,7 +33,10 @@ class Stepped:
 
 
 class GrpoStep:
-    """With overlap, step N+1 is played while step N is graded, so data is never more than one step stale."""
+    """Takes a run from one state to the next gradient.
+
+    With overlap, step N+1 is played while step N is graded, so data is never more than one step stale.
+    """
 
     def __init__(self, config: Config, plan: TrainingPlan, workers: WorkerGroup, grader: Grader | None) -> None:
         self.config, self.plan, self.workers, self.grader = config, plan, workers, grader
@@ -43,7 +45,7 @@ class GrpoStep:
         self._grading: tuple[Rollout, Future[list[Episode]]] | None = None
         self._seconds: dict[str, float] = {}
 
-    def step(self, state: RunState) -> Stepped:
+    def step(self, state: RunState) -> StepResult:
         number, policy = state.step + 1, self.workers.worker.policy
         started = time.perf_counter()
         policy.seconds.clear()
@@ -75,45 +77,37 @@ class GrpoStep:
         seconds = {**policy.seconds, **self._seconds, "backward": now - before, "total": now - started}
         episodes = [episode.replace(step=number, split="train") for episode in episodes]
         state = state.replace(flat_groups=sum(map(is_flat, groups)))
-        return Stepped(state, rollout.stage, episodes, groups, update, seconds)
+        return StepResult(state, rollout.stage, episodes, groups, update, seconds)
 
     def _still_known(self, rollout: Rollout) -> bool:
         """A resumed run may have lost a task, for example if the grader has set it aside."""
         tasks = self.plan.stages[rollout.stage].tasks
-        sizes = Counter(attempt.episode.group for attempt in rollout.attempts).values()
-        known = all(attempt.episode.instance_id in tasks for attempt in rollout.attempts)
+        sizes = Counter(attempt.group for attempt in rollout.attempts).values()
+        known = all(attempt.instance_id in tasks for attempt in rollout.attempts)
         return known and set(sizes) == {self.config.train.group_size}
 
     def _play(self, state: RunState, number: int, count: int, first_group: int = 0) -> tuple[Rollout, RunState]:
         stage, train = self.plan.stages[state.stage], self.config.train
-        admitted = [name for name, task in stage.tasks.items() if stage.env.admits(task, number - 1)]
-        if not admitted:
+        allowed = [name for name, task in stage.tasks.items() if stage.env.admits(task, number - 1)]
+        if not allowed:
             raise InputError(f"The {stage.env.name} environment admits no training task at step {number}.")
         draw = f"{number}/{first_group}"
-        drawn, curriculum = state.curriculum.draw(admitted, count, self.config.curriculum, train.seed, draw)
+        drawn, curriculum = state.curriculum.draw(allowed, count, self.config.curriculum, train.seed, draw)
         jobs = [
-            Job(stage.tasks[name], seed_of(train.seed, number, group, n), train.temperature, train.top_p, group, n)
+            EpisodeJob(
+                stage.tasks[name], seed_of(train.seed, number, group, n), train.temperature, train.top_p, group, n
+            )
             for group, name in enumerate(drawn, first_group)
             for n in range(train.group_size)
         ]
-        attempts = self.workers.do(Worker.play, stage.env.config.env.name, stage.env.state(), jobs)
+        attempts = self.workers.play(stage.env, stage.env.state(), jobs)
         rollout = Rollout(stage=state.stage, played_after=state.step, attempts=tuple(attempts))
         return rollout, state.replace(curriculum=curriculum)
 
     def _grade(self, rollout: Rollout) -> Future[list[Episode]]:
         stage = self.plan.stages[rollout.stage]
-        tasks = [stage.tasks[attempt.episode.instance_id] for attempt in rollout.attempts]
-        future: Future[list[Episode]] = Future()
-
-        def work() -> None:
-            try:
-                future.set_result(score(stage.env, self.grader, tasks, rollout.attempts))
-            except BaseException as error:  # noqa: BLE001  (raised again where the result is read)
-                future.set_exception(error)
-
-        # Not an executor's thread, which would keep a stopping process alive until the grader answers.
-        threading.Thread(target=work, name="grading", daemon=True).start()
-        return future
+        tasks = [stage.tasks[attempt.instance_id] for attempt in rollout.attempts]
+        return in_background(lambda: score(stage.env, self.grader, tasks, rollout.attempts), "grading")
 
     def _collect(
         self, state: RunState, rollout: Rollout, grading: Future[list[Episode]]

@@ -1,62 +1,180 @@
-"""The training loop: evaluate, save, then step until done, out of time or stopped."""
+"""A training run, in the order that it happens.
 
+`open_trainer` takes the run folder, loads the tasks and then the model, and takes up any saved state. `Trainer.train`
+evaluates step 0, warm-starts, and takes GRPO steps (`step.py`) with checkpoints between them. However the run ends,
+it saves all that it can.
+"""
+
+import json
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Literal
 
-from deepagents_rl.config import Config
-from deepagents_rl.errors import DarlError
+from deepagents_rl.agent.evaluate import HeldOutSplit
+from deepagents_rl.config import Config, dump_config, with_values
+from deepagents_rl.errors import DarlError, InputError
+from deepagents_rl.grading import open_grader
 from deepagents_rl.grading.graders.base import Grader
-from deepagents_rl.model.hardware import peak_memory
-from deepagents_rl.records import Script
-from deepagents_rl.runs.events import CheckpointSaved, Finished, Started, StepDone
-from deepagents_rl.textfiles import write_atomically
-from deepagents_rl.train import checkpoints, health, summaries
+from deepagents_rl.hub.store import HubStore
+from deepagents_rl.interrupts import Interrupts, Stopped
+from deepagents_rl.model.hardware import find_hardware, peak_memory
+from deepagents_rl.model.load import ResolvedModel
+from deepagents_rl.model.memory import describe
+from deepagents_rl.records import Episode
+from deepagents_rl.runs.events import CheckpointSaved, Evaluated, Finished, Started, StepDone
+from deepagents_rl.runs.folder import RunFolder, check_free, locked
+from deepagents_rl.runs.layout import RunLayout
+from deepagents_rl.runs.stored_conditions import first_conditions
+from deepagents_rl.runs.summary import one_line
+from deepagents_rl.sandbox import Sandbox, protected_files
+from deepagents_rl.secrets import Secrets, needed_secrets
+from deepagents_rl.tasks.sources.fetching import frozen_sources
+from deepagents_rl.textfiles import read_text, write_atomically
+from deepagents_rl.tracking.remote import open_trackers
+from deepagents_rl.train import baseline, checkpoints, health, sft
 from deepagents_rl.train.curriculum import Curriculum
-from deepagents_rl.train.distributed.workers import Worker, WorkerGroup
-from deepagents_rl.train.evaluation import Evaluator
-from deepagents_rl.train.interrupts import Interrupts, Stopped
-from deepagents_rl.train.plan import Stage, TrainingPlan
-from deepagents_rl.train.reporter import RunReporter
+from deepagents_rl.train.distributed.workers import Worker, WorkerGroup, lead
+from deepagents_rl.train.plan import TrainingPlan, load_plan, make_envs
+from deepagents_rl.train.reporter import RunReporter, step_event, step_line
 from deepagents_rl.train.schedule import Schedule
-from deepagents_rl.train.sft import demonstrations
-from deepagents_rl.train.state import RunState, Streaks
+from deepagents_rl.train.state import RunState, Streaks, check_same_run, identity_of
 from deepagents_rl.train.step import GrpoStep
 
 log = logging.getLogger(__name__)
 
 
-class Run:
-    """`state` and the weights change only together, inside `_committing`, so a stop can always save both."""
+def train(config: Config, secrets: Secrets, out: Path | None = None, *, resume: bool = False) -> Path:
+    """Run GRPO, and give the run folder. With `resume`, go on from the folder's or the Hub's state if there is one."""
+    with open_trainer(config, secrets, out, resume=resume) as trainer:
+        trainer.train()
+    return trainer.layout.root
+
+
+@contextmanager
+def open_trainer(config: Config, secrets: Secrets, out: Path | None, *, resume: bool = False) -> Iterator["Trainer"]:
+    """Set a run up. Everything that can be checked is checked before the model loads."""
+    secrets.require(needed_secrets(config, secrets))
+    hardware, token = find_hardware(), secrets.get("HF_TOKEN")
+    config = hardware.settle(config)
+    layout = RunLayout(out or Path("runs", config.run.name))
+    check_free(layout, resume=resume)
+
+    with ExitStack() as stack:
+        # The run folder, and the state that is saved in it or on the Hub.
+        stack.enter_context(locked(layout.root))
+        hub = None
+        if config.hub.repo_id:
+            hub = HubStore(
+                config.hub.repo_id, token, config.run.name, layout, secrets, smoke=config.run.mode == "smoke"
+            )
+            if resume and hub.restore():
+                log.info("Fetched the state of %s from %s", config.run.name, config.hub.repo_id)
+        folder = RunFolder(layout, config.run.name, secrets)
+        stack.enter_context(folder.logging(config.run.log_level))
+        saved = layout.latest_state()
+        state = checkpoints.read_state(saved) if saved else None
+        if state:
+            check_same_run(state, config)
+        elif layout.adapter.exists():
+            raise InputError(f"{layout.root} holds a run's adapter, but no state to go on from. Choose another --out.")
+        if hub:
+            hub.connect()
+
+        # The sandbox, the grader and the tasks.
+        stack.enter_context(frozen_sources())
+        protected = protected_files(config, secrets)
+        sandbox = Sandbox(config.sandbox, protected, config.grader)
+        log.log(logging.INFO if sandbox.can_execute else logging.WARNING, "%s", sandbox.explanation)
+        envs, grader = make_envs(config, sandbox), None
+        if any(env.needs_grader for env in envs):
+            grader = stack.enter_context(open_grader(config.grader, sandbox, secrets.get("SWE_GRADER_TOKEN")))
+        stack.callback(sandbox.interrupt)
+        plan = load_plan(config, envs, grader, secrets, state)
+        scripts = sft.scripts_for(config, plan) if config.sft.examples and not (state and state.step) else []
+
+        # The model, in a process for each device. A resumed run loads the very model that it began with.
+        pinned = config
+        if state:
+            resolved = ResolvedModel.model_validate_json(read_text(layout.resolved_model))
+            pinned = with_values(config, {"model.id": resolved.name})
+        workers = stack.enter_context(lead(pinned, sandbox, protected, token))
+        local = workers.worker.local
+        log.info("%s", "; ".join(describe(local.plan, hardware)))
+
+        # The logs, cut back to the saved step, and the trackers.
+        if not state:
+            write_atomically(layout.resolved_model, json.dumps(local.resolved.model_dump(), indent=1) + "\n")
+        folder.rewind(state.log_sizes if state else {}, state.step if state else -1)
+        folder.write_config(dump_config(config), state.step if state else None)
+        trackers = stack.enter_context(open_trackers(config, secrets, run_id=folder.run_id, folder=layout.root))
+        state = state or RunState(
+            identity=identity_of(config), starting_adapter=baseline.starting_adapter(local), training=plan.training
+        )
+        trainer = Trainer(config, plan, scripts, workers, grader, RunReporter(folder, trackers, hub), state)
+        if saved:
+            trainer.resume(saved)
+        yield trainer
+
+
+class Trainer:
+    """One run, on rank 0.
+
+    `state` and the weights change only together, inside `_committing`, so a stop can always save both.
+    """
 
     def __init__(
         self,
         config: Config,
         plan: TrainingPlan,
+        scripts: sft.Scripts,
         workers: WorkerGroup,
         grader: Grader | None,
         reporter: RunReporter,
         state: RunState,
     ) -> None:
-        self.config, self.plan, self.workers, self.reporter, self.state = config, plan, workers, reporter, state
-        self.layout = reporter.layout
-        self.stepper = GrpoStep(config, plan, workers, grader)
-        self.evaluator = Evaluator(plan, workers, grader, reporter.folder.run_id)
+        self.config, self.plan, self.scripts, self.state = config, plan, scripts, state
+        self.workers, self.grader, self.reporter, self.layout = workers, grader, reporter, reporter.layout
+        self.grpo_step = GrpoStep(config, plan, workers, grader)
         self.schedule = Schedule(config, plan.total_steps)
         self._interrupts = Interrupts()
         self._whole = True
         self._saved_step = state.step
         self._slow_grading = 0
 
-    def train(self, warm_start: Sequence[tuple[Stage, list[Script]]]) -> None:
+    def resume(self, saved: Path) -> None:
+        """Load the saved weights. First, while the workers hold the starting ones, deal with changed rules or tasks."""
+        step = self.state.step
+        log.info("Resuming after step %d, from %s", step, saved)
+        weights, optimizer = checkpoints.read_weights(saved)
+        if not self.state.conditions:  # release 0.1.0 kept only the config
+            self.state = self.state.replace(
+                conditions=dict.fromkeys(self.state.baseline, first_conditions(self.layout))
+            )
+        if not (self.state.final and step >= self.plan.total_steps):
+            if changed := baseline.training_changes(self.state, self.plan):
+                effect = "Training rewards from here on do not compare with earlier ones."
+                self.reporter.notice(step, f"Changed since step {step} was saved: {changed}. {effect}")
+            rule_changes = self.state.rule_changes + bool(changed)
+            self.state = self.state.replace(training=self.plan.training, rule_changes=rule_changes)
+            if splits := baseline.outdated_splits(self.state, self.plan):
+                self._renew_baseline(splits)
+        self.workers.do(Worker.restore, weights, optimizer)
+        checkpoints.publish_adapter(self.layout)
+        for stage in self.plan.stages:
+            stage.env.restore(self.state.env_states.get(stage.env.config.env.name, stage.env.state()))
+
+    def train(self) -> None:
         """Raises `DarlError` if the run ends early for any reason but its time limit, having saved what it can."""
         model, total = self.workers.worker.local.resolved.id, self.plan.total_steps
         self.reporter.emit(Started(step=self.state.step, run_name=self.config.run.name, model=model, total_steps=total))
         with self._interrupts.installed(self.schedule.seconds_left()):
             try:
-                complete = self._loop(warm_start)
+                complete = self._loop()
             except Stopped as stop:
                 message = self._close("stopped", f"The run was {stop}.")
                 if not stop.planned:
@@ -77,8 +195,8 @@ class Run:
             kept = ", ".join(str(self.layout.checkpoint(step)) for step in sorted(self.reporter.unpushed))
             raise DarlError(f"The Hub did not take {kept}. Nothing is lost: run again with --resume to push.")
 
-    def _loop(self, warm_start: Sequence[tuple[Stage, list[Script]]]) -> bool:
-        """Whether the run is complete."""
+    def _loop(self) -> bool:
+        """Step until the run is complete (True), or until no further step fits in its time limit."""
         if self.state.checkpointed is None:
             self._checkpoint()
         self.reporter.push_checkpoints(self.state)
@@ -95,17 +213,17 @@ class Run:
                     self._checkpoint()
                 return False
             if warm and self.state.step == 0:
-                self._warm_start(warm_start)
+                self._warm_start()
             else:
                 self._step()
         if not self.state.final:
             self._checkpoint(final=True)
         return True
 
-    def _warm_start(self, scripts: Sequence[tuple[Stage, list[Script]]]) -> None:
+    def _warm_start(self) -> None:
         """It counts as step 1, so that it is evaluated, saved and resumed from like any other."""
         started = time.perf_counter()
-        tokens = demonstrations(self.workers.worker.policy, scripts)
+        tokens = sft.demonstrations(self.workers.worker.policy, self.scripts)
         self._whole = False  # a stop from here on goes back to checkpoint 0
         update = self.workers.do(Worker.run_sft, tokens)
         seconds = time.perf_counter() - started
@@ -118,7 +236,7 @@ class Run:
         self._save_state()
 
     def _step(self) -> None:
-        done = self.stepper.step(self.state)
+        done = self.grpo_step.step(self.state)
         stage, update, episodes = self.plan.stages[done.stage], done.update, done.episodes
         env = stage.env
         state = done.state.replace(
@@ -129,7 +247,7 @@ class Run:
             step_seconds=(*done.state.step_seconds, done.seconds["total"])[-10:],
             training_seconds=done.state.training_seconds + done.seconds["total"],
         )
-        event = summaries.step_event(done, state, env, peak_memory(self.workers.worker.local.device))
+        event = step_event(done, state, env, peak_memory(self.workers.worker.local.device))
         with self._committing():
             if update.loss is not None:
                 self.workers.do(Worker.apply)
@@ -139,46 +257,92 @@ class Run:
             ends = self.plan.stages[state.stage].ends
             if ends and ends.steps and state.step - state.stage_began >= ends.steps:
                 self._next_stage()
-        log.info("%s", summaries.step_line(event, done, self.plan.total_steps, self.schedule.seconds_to_finish(state)))
+        log.info("%s", step_line(event, done, self.plan.total_steps, self.schedule.seconds_to_finish(state)))
         for warning in health.warnings(state.streaks, episodes, update.non_finite, stage.name):
             self.reporter.notice(state.step, warning)
-        self._slow_grading += health.grading_is_slow(done.seconds, self.stepper.overlap)
+        self._slow_grading += health.grading_is_slow(done.seconds, self.grpo_step.overlap)
         if self._slow_grading == health.SLOW_STEPS:
             self._slow_grading += 1
             self.reporter.notice(state.step, health.SLOW_GRADING)
         health.check(state.streaks, episodes)
 
-    def _next_stage(self) -> None:
-        stage = self.state.stage + 1
-        self.state = self.state.replace(stage=stage, stage_began=self.state.step, curriculum=Curriculum())
-        log.info("Stage %d of %d: %s", stage + 1, len(self.plan.stages), self.plan.stages[stage].env.name)
-
     def _checkpoint(self, *, final: bool = False) -> None:
-        """Always in this order: evaluate, flush traces, save, push."""
-        step, hub = self.state.step, self.reporter.hub
-        evaluations, state = self.evaluator.evaluate(self.state, final=final)
-        moves_on = not final and self.evaluator.stage_passed(state, evaluations[0][0])
-        if hub:
-            revision = hub.revision(step, final)
-            evaluations = [(event.replace(revision=revision), episodes) for event, episodes in evaluations]
+        """Always in this order: evaluate, flush traces, save, push. `tasks.test` is played only first and last."""
+        step = self.state.step
+        first_or_last = final or step == 0
+        splits: Sequence[HeldOutSplit] = list(self.plan.held_out) if first_or_last else ["eval"]
+        evaluations, state = self._evaluate(step, splits, needed=first_or_last)
+        event = evaluations[0][0]
+        state = state.replace(
+            scores=state.scores | ({} if event.mean_reward_total is None else {step: event.mean_reward_total}),
+            evaluation_seconds=state.evaluation_seconds + event.seconds,
+        )
+        moves_on = not final and self._stage_passed(event)
         with self._committing():
-            for event, episodes in evaluations:
-                self.reporter.emit(event, episodes)
-            write_atomically(self.layout.evaluation(step), summaries.evaluation_file(evaluations))
-            self.reporter.flush_traces(step)
+            self.reporter.evaluated(step, evaluations, final=final)
             self.state = state.replace(checkpointed=step, final=final)
             if moves_on:
                 self._next_stage()
             self._save(checkpoint=True)
             checkpoints.publish_adapter(self.layout)
             self.reporter.emit(CheckpointSaved(step=step, path=self.layout.checkpoint(step).name))
-            if hub:
+            if self.reporter.hub:
                 self.reporter.unpushed.add(step)
         self.reporter.write_report()
         started = time.perf_counter()
         self.reporter.push_checkpoints(self.state)
         self.state = self.state.replace(last_seconds=self.state.last_seconds | {"push": time.perf_counter() - started})
         self._prune()
+
+    def _evaluate(
+        self, step: int, splits: Sequence[HeldOutSplit], *, needed: bool
+    ) -> tuple[list[tuple[Evaluated, list[Episode]]], RunState]:
+        """Play held-out tasks with the weights that the workers hold. Step 0 is the baseline of all later steps."""
+        evaluations, state = [], self.state
+        play = partial(self.workers.play, self.plan.env, self.plan.first_env_state)
+        model = f"{self.workers.worker.local.resolved.name} after {step} step{'s' * (step != 1)}"
+        for split in splits:
+            event, episodes = self.plan.held_out[split].evaluate(play, step, model, self.reporter.folder.run_id)
+            if event.mean_reward_total is None and needed:
+                raise DarlError(f"Every episode on tasks.{split} was a fault: {episodes[0].error}")
+            log.info("%s at step %d: %s", split, step, one_line(event))
+            state = state.replace(last_seconds=state.last_seconds | {split: event.seconds})
+            if step:
+                event = baseline.compared(state, event, episodes)
+            else:
+                state = baseline.recorded(state, event, episodes)
+            evaluations.append((event, episodes))
+        return evaluations, state
+
+    def _renew_baseline(self, splits: Sequence[HeldOutSplit]) -> None:
+        step, names = self.state.step, " and ".join(f"tasks.{split}" for split in splits)
+        cause = f"The rules or the tasks of {names} may not be those of step 0"
+        if baseline.starting_adapter(self.workers.worker.local) != self.state.starting_adapter:
+            effect = "step 0 cannot be played again, as model.id's adapter may differ too"
+            self.reporter.notice(step, f"{cause}, and {effect}.")
+        else:
+            self.reporter.notice(step, f"{cause}, so the starting model plays them again as the new baseline.")
+            evaluations, self.state = self._evaluate(0, splits, needed=True)
+            for event, episodes in evaluations:
+                self.reporter.emit(event, episodes)
+        if "eval" in splits:
+            self.state = self.state.replace(score_breaks=(*self.state.score_breaks, step))
+
+    def _stage_passed(self, event: Evaluated) -> bool:
+        """Whether the present stage has reached its score, in its own environment."""
+        stage = self.plan.stages[self.state.stage]
+        if stage.ends is None or stage.ends.score is None:
+            return False
+        if stage.env is not self.plan.env:
+            play = partial(self.workers.play, stage.env, stage.env.state())
+            event, _ = replace(self.plan.held_out["eval"], env=stage.env).evaluate(play, event.step)
+            log.info("The stage's score in %s: %s of %s", stage.env.name, event.mean_reward_total, stage.ends.score)
+        return event.mean_reward_total is not None and event.mean_reward_total >= stage.ends.score
+
+    def _next_stage(self) -> None:
+        stage = self.state.stage + 1
+        self.state = self.state.replace(stage=stage, stage_began=self.state.step, curriculum=Curriculum())
+        log.info("Stage %d of %d: %s", stage + 1, len(self.plan.stages), self.plan.stages[stage].env.name)
 
     def _save_state(self) -> None:
         if self._whole and self.state.step != self._saved_step:
@@ -209,7 +373,7 @@ class Run:
             self._whole = True
 
     def _close(self, status: Literal["complete", "stopped", "failed"], message: str) -> str:
-        """Save and push all that can be, and give the last words."""
+        """Save and push all that can be, and give the message that the run ends with."""
         self._interrupts.stopping()
         self._save_state()
         saved = self.layout.latest_state() is not None

@@ -5,7 +5,7 @@ import pytest
 from deepagents_rl import api_client
 from deepagents_rl.agent.loop import play
 from deepagents_rl.agent.policies.api import ApiPolicy
-from deepagents_rl.agent.policy import Job
+from deepagents_rl.agent.policy import EpisodeJob
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.envs import make_env
 from deepagents_rl.envs.base import Prompt
@@ -30,7 +30,7 @@ def run(tmp_path_factory):
 
     def run(server, key=None, model="stand-in", settings=None):
         env = make_env(with_values(Config(), settings or {}), sandbox)
-        return next(play(env, ApiPolicy(f" {server.base_url}/ ", model, key), [Job(task)]))
+        return next(play(env, ApiPolicy(f" {server.base_url}/ ", model, key), [EpisodeJob(task)]))
 
     return run
 
@@ -39,9 +39,9 @@ def run(tmp_path_factory):
 def test_native_calls_go_through_the_one_parser(run, forced):
     with OpenAIServer([calling("read_file", file_path="calc.py"), FIX], key="sk-1") as server:
         attempt = run(server, "sk-1\n", settings={"env.force_first_tool": forced})
-    assert (attempt.episode.stop, attempt.tokens) == (Stop.FINISHED, None)
+    assert (attempt.stop, attempt.tokens) == (Stop.FINISHED, None)
     assert "+    return a + b" in attempt.outcome.patch
-    turn = attempt.episode.turns[-2]
+    turn = attempt.turns[-2]
     assert turn.text.startswith("<tool_call>") and (turn.input_tokens, turn.output_tokens) == (700, 20)
     last = server.requests[-1].json()
     assert [message["role"] for message in last["messages"][-2:]] == ["assistant", "tool"]
@@ -61,7 +61,7 @@ def test_native_calls_go_through_the_one_parser(run, forced):
 def test_sloppy_replies_are_executed_and_leave_a_valid_history(run, answer):
     with OpenAIServer([answer]) as server:
         attempt = run(server)
-    assert attempt.episode.stop is Stop.FINISHED and "b/a.txt" in attempt.outcome.patch
+    assert attempt.stop is Stop.FINISHED and "b/a.txt" in attempt.outcome.patch
 
 
 @pytest.mark.parametrize("ending", ["", '"}'])
@@ -69,20 +69,20 @@ def test_a_cut_off_call_is_not_run_even_if_the_server_closed_it(run, ending):
     cut = raw_call("write_file", '{"file_path": "calc.py", "content": "def ad' + ending) | {"finish_reason": "length"}
     with OpenAIServer([cut]) as server:
         attempt = run(server)
-    assert [turn.cut_off for turn in attempt.episode.turns] == [True, False]
+    assert [turn.cut_off for turn in attempt.turns] == [True, False]
     assert attempt.outcome.patch == ""
 
 
 def test_a_full_context_is_a_budget(run):
     with OpenAIServer([FIX, refusal(400, "This model's maximum context length is 2048 tokens.")]) as server:
         attempt = run(server)
-    assert attempt.episode.stop is Stop.MAX_TOKENS and "a + b" in attempt.outcome.patch
+    assert attempt.stop is Stop.MAX_TOKENS and "a + b" in attempt.outcome.patch
 
 
 def test_a_context_that_other_requests_filled_is_no_budget(run):
     with OpenAIServer([refusal(500, "Context size has been exceeded."), FIX]) as server:
         attempt = run(server)
-    assert attempt.episode.stop is Stop.FINISHED and "a + b" in attempt.outcome.patch
+    assert attempt.stop is Stop.FINISHED and "a + b" in attempt.outcome.patch
 
 
 @pytest.mark.parametrize("tokens_for_tools", [0, 9])
@@ -107,8 +107,8 @@ def test_an_outage_is_waited_out_and_then_a_fault(run):
         assert "a + b" in run(server).outcome.patch
         server.fail("POST", "lost")
         attempt = run(server)
-    assert (attempt.episode.stop, attempt.outcome) == (Stop.FAULT, None)
-    assert "failed 6 times" in attempt.episode.error
+    assert (attempt.stop, attempt.outcome) == (Stop.FAULT, None)
+    assert "failed 6 times" in attempt.error
 
 
 @pytest.mark.parametrize("reason", ["error", "abort"])
@@ -116,11 +116,11 @@ def test_a_reply_that_the_server_broke_off_is_an_outage_and_never_a_zero(run, re
     broken = {"content": "The context length is", "finish_reason": reason}
     with OpenAIServer([broken, FIX]) as server:
         attempt = run(server)
-    assert "a + b" in attempt.outcome.patch and len(attempt.episode.turns) == 2
+    assert "a + b" in attempt.outcome.patch and len(attempt.turns) == 2
     with OpenAIServer(lambda _: broken) as server:
         attempt = run(server)
-    assert (attempt.episode.stop, attempt.outcome) == (Stop.FAULT, None)
-    assert f"finish_reason {reason}" in attempt.episode.error
+    assert (attempt.stop, attempt.outcome) == (Stop.FAULT, None)
+    assert f"finish_reason {reason}" in attempt.error
 
 
 @pytest.mark.parametrize(
@@ -136,10 +136,10 @@ def test_a_reply_that_the_server_broke_off_is_an_outage_and_never_a_zero(run, re
 def test_a_call_that_the_server_cannot_parse_is_the_models_mistake(run, failure):
     with OpenAIServer([failure, FIX]) as server:
         attempt = run(server)
-    assert attempt.episode.turns[0].observation.startswith("Error") and "a + b" in attempt.outcome.patch
+    assert attempt.turns[0].observation.startswith("Error") and "a + b" in attempt.outcome.patch
     with OpenAIServer(lambda _: failure) as server:
         attempt = run(server, settings={"env.max_turns": 2})
-    assert (attempt.episode.stop, attempt.outcome.patch, len(server.requests)) == (Stop.MAX_TURNS, "", 2)
+    assert (attempt.stop, attempt.outcome.patch, len(server.requests)) == (Stop.MAX_TURNS, "", 2)
 
 
 def test_a_turn_goes_back_as_the_server_gave_it(run):
@@ -147,7 +147,7 @@ def test_a_turn_goes_back_as_the_server_gave_it(run):
     turn["tool_calls"][0] |= {"id": "theirs", "extra_content": {"signature": "abc"}}
     broken = raw_call("read_file", '{"file_path": ]') | {"reasoning_content": "Hm?"}
     with OpenAIServer([turn | {"refusal": None, "annotations": []}, broken]) as server:
-        assert run(server).episode.stop is Stop.FINISHED
+        assert run(server).stop is Stop.FINISHED
     sent, result, as_text, _ = server.requests[-1].json()["messages"][-4:]
     assert sent == turn | {"role": "assistant"} and result["tool_call_id"] == "theirs"
     assert as_text["reasoning_content"] == "Hm?" and "tool_calls" not in as_text
@@ -164,13 +164,13 @@ def test_a_server_may_want_reasoning_in_every_turn_or_in_none(run, wanted, words
 
     with OpenAIServer(strict) as server:
         attempt = run(server)
-    assert attempt.episode.stop is Stop.FINISHED and "a + b" in attempt.outcome.patch
+    assert attempt.stop is Stop.FINISHED and "a + b" in attempt.outcome.patch
 
 
 def test_a_query_and_undecodable_bytes_reach_the_server(tmp_path):
     with OpenAIServer() as server:
         policy = ApiPolicy(f"{server.base_url}/chat/completions?api-version=1", "stand-in")
-        with policy.converse([Job(make_task(tmp_path))]) as (chat,):
+        with policy.converse([EpisodeJob(make_task(tmp_path))]) as (chat,):
             chat.begin(Prompt(messages=(Message(role="user", content="é\udce9"),)))
             assert chat.reply(10).text == "Done."
     (request,) = server.requests
@@ -183,7 +183,7 @@ def test_parameters_that_a_model_refuses_are_renamed_or_dropped(run):
         return refusal(400, f"Unsupported parameter: '{refused[0]}'") if refused else "Done."
 
     with OpenAIServer(picky) as server:
-        assert run(server).episode.stop is Stop.FINISHED
+        assert run(server).stop is Stop.FINISHED
     assert server.requests[-1].json()["max_completion_tokens"] == Config().env.max_turn_tokens
 
 
@@ -192,7 +192,7 @@ def test_parameters_that_a_model_refuses_are_renamed_or_dropped(run):
 )
 def test_a_wrong_key_or_model_is_not_tried_again(run, key, model, advice):
     with OpenAIServer(key="sk-1") as server:
-        error = run(server, key, model).episode.error
+        error = run(server, key, model).error
     assert len(server.requests) == 1 and advice in error and key not in error
 
 
@@ -205,7 +205,7 @@ def test_unusable_addresses(url):
 def test_leaving_ends_a_waiting_reply(tmp_path):
     with OpenAIServer() as server:
         server.fail("POST", "hang")
-        conversing = ApiPolicy(server.base_url, "stand-in").converse([Job(make_task(tmp_path))])
+        conversing = ApiPolicy(server.base_url, "stand-in").converse([EpisodeJob(make_task(tmp_path))])
         (chat,) = conversing.__enter__()
         chat.begin(Prompt(messages=()))
         threading.Timer(0.2, conversing.__exit__, (None, None, None)).start()

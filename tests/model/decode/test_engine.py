@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from deepagents_rl.agent.policies.local import LocalPolicy
-from deepagents_rl.agent.policy import Job
+from deepagents_rl.agent.policy import EpisodeJob
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.errors import Fault
 from deepagents_rl.model.decode import kv_cache, runner
@@ -46,8 +46,8 @@ def test_cached_logprobs_match_a_plain_pass_with_uneven_turns(tmp_path, monkeypa
     local = load_tiny(config)
     local.chat.end_ids |= set(range(10, 50))  # so that random turns end at different lengths
     attempts = play_game(local, config, STATEMENTS)
-    assert len({turn.output_tokens for attempt in attempts for turn in attempt.episode.turns}) > 3
-    assert len({len(attempt.episode.turns) for attempt in attempts}) > 1
+    assert len({turn.output_tokens for attempt in attempts for turn in attempt.turns}) > 3
+    assert len({len(attempt.turns) for attempt in attempts}) > 1
     assert_matches_plain_pass(local, attempts)
 
 
@@ -87,7 +87,7 @@ def test_ctrl_c_as_decoding_starts_leaves_no_thread_waiting(tiny_model, monkeypa
         raise KeyboardInterrupt
 
     monkeypatch.setattr(threading.Thread, "start", struck)
-    with pytest.raises(KeyboardInterrupt), policy.converse([Job(TASK)]):
+    with pytest.raises(KeyboardInterrupt), policy.converse([EpisodeJob(TASK)]):
         pass
     started[0].join(60)
     assert not started[0].is_alive()
@@ -125,7 +125,7 @@ def test_trained_ids_are_the_sampled_ids_and_the_rest_is_masked(tiny_model):
 
     policy = LocalPolicy(local)
     policy.sampler = lambda job: Spelling(local.device)
-    with policy.converse([Job(TASK)]) as (conversation,):
+    with policy.converse([EpisodeJob(TASK)]) as (conversation,):
         conversation.begin(ask("hi"))
         conversation.force("ls")
         conversation.observe([Message(role="user", content="a")])
@@ -164,7 +164,7 @@ def test_a_group_computes_its_prompt_once_and_history_never_again(tiny_model):
 def test_a_slow_tool_stalls_no_other_episode(tiny_model):
     policy = LocalPolicy(load_tiny(game_config(tiny_model)))
     policy.patience_s = 0.01
-    with policy.converse([Job(TASK, 0, 1.0), Job(TASK, 1, 1.0)]) as (slow, quick):
+    with policy.converse([EpisodeJob(TASK, 0, 1.0), EpisodeJob(TASK, 1, 1.0)]) as (slow, quick):
         for conversation in (slow, quick):
             conversation.begin(ask("hi"))
         first_turn = threading.Thread(target=slow.reply, args=(2,))
@@ -182,7 +182,7 @@ def test_a_stop_text_ends_the_turn(tiny_model):
     policy = LocalPolicy(load_tiny(game_config(tiny_model)))
 
     def first_turn(**more):
-        with policy.converse([Job(TASK, 3, 1.0)]) as (conversation,):
+        with policy.converse([EpisodeJob(TASK, 3, 1.0)]) as (conversation,):
             conversation.begin(ask("hi", **more))
             return conversation.reply(30)
 
@@ -197,8 +197,8 @@ def test_overflowing_logits_are_a_fault_and_not_a_zero(tiny_model):
     local = load_tiny(config)
     local.model.get_output_embeddings().weight.data[5] = torch.nan
     (attempt,) = play_game(local, config, ["a"])
-    assert (attempt.episode.stop, attempt.episode.reward) == (Stop.FAULT, None)
-    assert "overflowed" in attempt.episode.error
+    assert (attempt.stop, attempt.outcome) == (Stop.FAULT, None)
+    assert "overflowed" in attempt.error
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ def test_a_full_gpu_reaches_the_caller_and_leaves_the_model_whole(tiny_model, er
 
 
 def test_replies_fail_once_the_batch_is_left(tiny_model):
-    with LocalPolicy(load_tiny(game_config(tiny_model))).converse([Job(TASK)]) as (conversation,):
+    with LocalPolicy(load_tiny(game_config(tiny_model))).converse([EpisodeJob(TASK)]) as (conversation,):
         conversation.begin(ask("hi"))
     with pytest.raises(Fault):
         conversation.reply(1)

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from deepagents_rl.agent.budget import estimate_prompt, estimate_tokens
-from deepagents_rl.agent.policy import Conversation, Job
+from deepagents_rl.agent.policy import Conversation, EpisodeJob
 from deepagents_rl.api_client import Answer, ApiClient, Completion, Function, NativeCall, UnparsableCall
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.model.plain_tools import as_plain_text, with_tools_listed
@@ -33,7 +33,7 @@ class ApiPolicy:
         self._client = ApiClient(base_url, model, api_key)
 
     @contextmanager
-    def converse(self, jobs: Sequence[Job]) -> Iterator[Sequence[Conversation]]:
+    def converse(self, jobs: Sequence[EpisodeJob]) -> Iterator[Sequence[Conversation]]:
         stopped = threading.Event()
         try:
             yield [_Chat(self._client, job, stopped) for job in jobs]
@@ -50,7 +50,7 @@ class _ServedTurn(Message):
 class _Chat:
     """One episode's `Conversation`."""
 
-    def __init__(self, client: ApiClient, job: Job, stopped: threading.Event) -> None:
+    def __init__(self, client: ApiClient, job: EpisodeJob, stopped: threading.Event) -> None:
         self.client, self.job, self.stopped = client, job, stopped
         self.prompt = Prompt(messages=())
         self.history: list[Message] = []

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from deepagents_rl.agent.policy import Conversation, Job
+from deepagents_rl.agent.policy import Conversation, EpisodeJob
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.model.decode.engine import decode_together
@@ -34,7 +34,7 @@ class LocalPolicy:
     def measure(self, prompt: Prompt) -> int:
         return len(self.local.chat.opening(prompt))
 
-    def sampler(self, job: Job) -> Sampler:
+    def sampler(self, job: EpisodeJob) -> Sampler:
         return Sampler(self.local.device, job.seed, job.temperature, job.top_p)
 
     def shrink(self) -> bool:
@@ -44,7 +44,7 @@ class LocalPolicy:
         self.batch_size, self.merge = max(self.batch_size // 2, 1), self.merge and self.batch_size > 4
         return True
 
-    def converse(self, jobs: Sequence[Job]) -> AbstractContextManager[Sequence[Conversation]]:
+    def converse(self, jobs: Sequence[EpisodeJob]) -> AbstractContextManager[Sequence[Conversation]]:
         samplers = map(self.sampler, jobs)
         return decode_together(self.local, samplers, merge=self.merge, patience_s=self.patience_s, seconds=self.seconds)
 

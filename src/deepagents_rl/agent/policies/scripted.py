@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from deepagents_rl.agent.budget import estimate_prompt, estimate_tokens
-from deepagents_rl.agent.policy import Conversation, Job
+from deepagents_rl.agent.policy import Conversation, EpisodeJob
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.errors import Fault
 from deepagents_rl.records import Message, Reply, Script, Task
 
 
 class ScriptedPolicy:
-    """Job number `job.sample` plays `scripts[job.sample]`, so one task may have several scripts.
+    """EpisodeJob number `job.sample` plays `scripts[job.sample]`, so one task may have several scripts.
 
     A written turn is played whole, whatever `env.max_turn_tokens` is.
     """
@@ -24,22 +24,22 @@ class ScriptedPolicy:
     def __init__(self, scripts: Sequence[Script]) -> None:
         self.scripts = scripts
 
-    def jobs(self, tasks: Sequence[Task]) -> list[Job]:
+    def jobs(self, tasks: Sequence[Task]) -> list[EpisodeJob]:
         """One job for each script, in order."""
         by_id = {task.instance_id: task for task in tasks}
-        return [Job(by_id[script.instance_id], sample=index) for index, script in enumerate(self.scripts)]
+        return [EpisodeJob(by_id[script.instance_id], sample=index) for index, script in enumerate(self.scripts)]
 
     @contextmanager
-    def converse(self, jobs: Sequence[Job]) -> Iterator[Sequence[Conversation]]:
-        recitals = [_Recital(self.scripts[job.sample].turns) for job in jobs]
+    def converse(self, jobs: Sequence[EpisodeJob]) -> Iterator[Sequence[Conversation]]:
+        conversations = [_ScriptedConversation(self.scripts[job.sample].turns) for job in jobs]
         try:
-            yield recitals
+            yield conversations
         finally:
-            for recital in recitals:
-                recital.stopped = True
+            for conversation in conversations:
+                conversation.stopped = True
 
 
-class _Recital:
+class _ScriptedConversation:
     def __init__(self, turns: Sequence[str]) -> None:
         self.turns = iter(turns)
         self.length = 0

@@ -22,7 +22,7 @@ def evaluate(
     if adapter and base_url:
         raise InputError("Give --adapter or --base-url, not both.")
 
-    from deepagents_rl.agent.evaluate import evaluate_into
+    from deepagents_rl.agent.evaluation_folder import evaluate_into
     from deepagents_rl.agent.policy import Policy
 
     if not base_url:

@@ -31,25 +31,25 @@ def replay(
     """Play written model turns through an environment, and show what they earn. Loads no model."""
     from contextlib import suppress
 
+    from deepagents_rl.agent.loop import run_episodes
     from deepagents_rl.agent.policies.scripted import ScriptedPolicy
-    from deepagents_rl.agent.scoring import run_episodes
     from deepagents_rl.cli.options import read_settings
     from deepagents_rl.envs.scripts import read_scripts
     from deepagents_rl.envs.setup import open_env_setup
     from deepagents_rl.errors import DarlError, Fault
 
     config, secrets = read_settings(None, with_flags(overrides, env, grader))
-    with open_env_setup(config, tasks, secrets) as arena:
+    with open_env_setup(config, tasks, secrets) as (environment, loaded, patch_grader):
         if script == "gold":
-            scripts = [arena.env.demonstrate(task) for task in arena.tasks]
+            scripts = [environment.demonstrate(task) for task in loaded]
         else:
-            scripts = read_scripts(Path(script), {task.instance_id for task in arena.tasks})
+            scripts = read_scripts(Path(script), {task.instance_id for task in loaded})
         policy = ScriptedPolicy(scripts)
-        jobs = policy.jobs(arena.tasks)
+        jobs = policy.jobs(loaded)
         for task in {job.task.instance_id: job.task for job in jobs}.values():
             with suppress(Fault):  # the task's episodes meet it again, and are reported as faults
-                arena.env.prepare(task)
-        episodes = run_episodes(arena.env, policy, arena.grader, jobs)
+                environment.prepare(task)
+        episodes = run_episodes(environment, policy, patch_grader, jobs)
     for episode in episodes:
         print(episode.to_json() if as_json else secrets.redact(_describe(episode)))
     if faults := [episode for episode in episodes if episode.reward is None]:

@@ -44,7 +44,7 @@ def solve(
     """Have a base model, an adapter or an API model fix an issue, and print the patch."""
     from deepagents_rl.agent import solving
     from deepagents_rl.agent.policies.api import ApiPolicy
-    from deepagents_rl.agent.policy import Job, Policy
+    from deepagents_rl.agent.policy import EpisodeJob, Policy
     from deepagents_rl.cli.options import read_settings
     from deepagents_rl.config import with_values
     from deepagents_rl.envs.registry import env_class, make_env
@@ -84,7 +84,7 @@ def solve(
     if policy is None:
         policy = open_local_policy(config, adapter, secrets.get("HF_TOKEN"))
 
-    def show(job: Job, turn: "Turn") -> None:
+    def show(job: EpisodeJob, turn: "Turn") -> None:
         _say(secrets.redact(_describe(turn, f"[try {job.sample + 1}] " if samples > 1 else "")))
 
     _deliver(solving.solve(env, policy, task, tests, samples, show), Path(task.repo or "") if apply else None)

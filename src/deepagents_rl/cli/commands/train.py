@@ -1,6 +1,7 @@
 """`darl train` and `darl sft`."""
 
 import math
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -58,20 +59,34 @@ def _run(path: Path | None, overrides: list[str], out: Path | None, resume: bool
     require_extra("train", "torch", "trl", "peft", "bitsandbytes")
 
     from deepagents_rl.config import with_values
-    from deepagents_rl.train.distributed.placement import is_follower, see_own_gpu_only
 
-    if is_follower():
-        see_own_gpu_only()
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and int(os.environ.get("RANK", "0")) > 0:
+        see_own_gpu_only()  # before torch is imported, which reads that choice only once
         from deepagents_rl.train.distributed.workers import follow
 
         follow(secrets.get("HF_TOKEN"))
         return
 
-    from deepagents_rl.train.startup import train
+    from deepagents_rl.train.smoke import smoke_test
+    from deepagents_rl.train.trainer import train
 
     if warm_start and not config.sft.examples:
         config = with_values(config, {"sft.examples": 1_000_000})
-    train(config, secrets, out, resume=resume)
+    if config.run.mode == "smoke":
+        smoke_test(config, secrets, out)
+    else:
+        train(config, secrets, out, resume=resume)
+
+
+def see_own_gpu_only() -> None:
+    """Make this rank's GPU `cuda:0`, which is where threads, transformers and peft put things unless told otherwise."""
+    index = int(os.environ.get("LOCAL_RANK", "0"))
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = str(index)
+    else:
+        gpus = listed.split(",")
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)].strip()
 
 
 def register(app: typer.Typer) -> None:

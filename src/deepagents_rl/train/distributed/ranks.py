@@ -20,11 +20,15 @@ T = TypeVar("T")
 
 
 class RankLost(DarlError):
+    """Another of the run's processes has died."""
+
     def __init__(self) -> None:
         super().__init__("Another training process ended; its error is above. Run the command again with --resume.")
 
 
 class Ranks:
+    """This process's place among the run's processes, and the ways that they exchange values."""
+
     def __init__(self) -> None:
         self.rank: int = dist.get_rank() if dist.is_initialized() else 0
         self.size: int = dist.get_world_size() if dist.is_initialized() else 1

@@ -11,7 +11,7 @@ import torch
 
 from deepagents_rl.agent.loop import Attempt, play
 from deepagents_rl.agent.policies.local import LocalPolicy
-from deepagents_rl.agent.policy import Job
+from deepagents_rl.agent.policy import EpisodeJob
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.envs import make_env
 from deepagents_rl.envs.base import Environment
@@ -43,7 +43,7 @@ class Worker:
         self.grpo = Grpo(self.local, config, ranks, scratch)
         self._envs: dict[str, Environment] = {}
 
-    def play(self, env_name: str, env_state: Mapping[str, Any], jobs: Sequence[Job]) -> list[Attempt]:
+    def play(self, env_name: str, env_state: Mapping[str, Any], jobs: Sequence[EpisodeJob]) -> list[Attempt]:
         if env_name not in self._envs:
             self._envs[env_name] = make_env(with_values(self.config, {"env.name": env_name}), self.sandbox)
         env, mine = self._envs[env_name], self.ranks.share(jobs)
@@ -82,6 +82,10 @@ class WorkerGroup:
         """Have every rank call one of `Worker`'s methods, and give rank 0's result."""
         self.worker.ranks.broadcast((order, args, kwargs))
         return order(self.worker, *args, **kwargs)
+
+    def play(self, env: Environment, env_state: Mapping[str, Any], jobs: Sequence[EpisodeJob]) -> list[Attempt]:
+        """Share the jobs out. Each rank plays its own copy of `env`, set to `env_state`."""
+        return self.do(Worker.play, env.config.env.name, env_state, jobs)
 
 
 @contextmanager

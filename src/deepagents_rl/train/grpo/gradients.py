@@ -23,6 +23,8 @@ _SMALLEST_PACK = 256
 
 
 class Gradients:
+    """The adapter's gradients on one rank, for GRPO and the warm start alike."""
+
     def __init__(self, local: LocalModel, ranks: Ranks) -> None:
         self.local, self.ranks = local, ranks
         self.pack_tokens, self.checkpointing = local.plan.pack_tokens, local.plan.checkpointing

@@ -34,14 +34,14 @@ class Example(NamedTuple):
         return cls((tokens.prompt_ids + tokens.completion_ids)[: trained[-1] + 1], trained)
 
 
-class Scores(NamedTuple):
+class TokenScores(NamedTuple):
     """One example's log-probability and entropy at each trained position."""
 
     logprobs: Tensor
     entropies: Tensor
 
 
-Loss = Callable[[list[int], list[Scores]], Tensor]
+Loss = Callable[[list[int], list[TokenScores]], Tensor]
 """From the indexes of some examples and their scores, those examples' share of the loss."""
 
 
@@ -69,7 +69,7 @@ def backpropagate(
                 logprobs, entropies = _score(local.model, hidden[pack.sources], pack.targets, temperature)
             del hidden
             sizes = [len(examples[index].trained) for index in pack.members]
-            loss(pack.members, list(map(Scores, logprobs.split(sizes), entropies.split(sizes)))).backward()
+            loss(pack.members, list(map(TokenScores, logprobs.split(sizes), entropies.split(sizes)))).backward()
         prefix.backward()
 
 

@@ -28,11 +28,11 @@ from deepagents_rl.records import Tokens
 from deepagents_rl.train.distributed.ranks import Ranks
 from deepagents_rl.train.grpo.gradients import Gradients
 from deepagents_rl.train.grpo.groups import Sample, has_signal, scored
-from deepagents_rl.train.grpo.packing import Example, Scores
+from deepagents_rl.train.grpo.packing import Example, TokenScores
 
 
 class Update(NamedTuple):
-    """`loss` is None if there is no gradient to apply."""
+    """What a backward pass reports. `loss` is None if there is no gradient to apply."""
 
     loss: float | None
     metrics: dict[str, float]
@@ -47,7 +47,7 @@ class _Trainer(GRPOTrainer):
 
 
 class Grpo:
-    """Every rank is given all of a step's groups, and computes the gradient of its share."""
+    """The loss and the optimiser. Every rank is given all of a step's groups, and takes its share's gradient."""
 
     def __init__(self, local: LocalModel, config: Config, ranks: Ranks, scratch: Path) -> None:
         self.config, self.ranks, self.local, self.scratch = config, ranks, local, scratch
@@ -144,7 +144,7 @@ class Grpo:
             dataloader_pin_memory=False,
             **self._common_arguments(),
         )
-        trainer = _Imitator(
+        trainer = _SftTrainer(
             model=self.local.adapter,
             args=_one_device(arguments),
             processing_class=self.local.tokenizer,
@@ -184,7 +184,7 @@ class Grpo:
         }
 
     def _backward(self, batch: dict[str, Tensor], rows: list[int], stale: bool, sums: dict[str, float]) -> None:
-        def loss(members: list[int], scores: list[Scores]) -> Tensor:
+        def loss(members: list[int], scores: list[TokenScores]) -> Tensor:
             chosen = [rows[member] for member in members]
             inputs = {name: value[chosen] if value.dim() else value for name, value in batch.items()}
             mask = (inputs["completion_mask"] * inputs["tool_mask"]).bool()
@@ -205,7 +205,7 @@ class Grpo:
         self.gradients.add(examples, loss, self.config.train.temperature)
 
 
-class _Imitator(SFTTrainer):
+class _SftTrainer(SFTTrainer):
     """The mean negative log-likelihood of the trained tokens, through the packed pass."""
 
     examples: list[Example]
@@ -217,7 +217,7 @@ class _Imitator(SFTTrainer):
         count, mine = sum(len(example.trained) for example in batch), self.gradients.ranks.share(batch)
         losses: list[float] = []
 
-        def loss(members: list[int], scores: list[Scores]) -> Tensor:
+        def loss(members: list[int], scores: list[TokenScores]) -> Tensor:
             value = -torch.cat([score.logprobs for score in scores]).sum() / count
             losses.append(value.item())
             return value

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from deepagents_rl.agent.evaluate import evaluate_into
+from deepagents_rl.agent.evaluation_folder import evaluate_into
 from deepagents_rl.agent.policies.local import open_local_policy
 from deepagents_rl.agent.policies.scripted import ScriptedPolicy
 from deepagents_rl.config import with_values
-from deepagents_rl.envs import setup as arena
+from deepagents_rl.envs import setup as env_setup
 from deepagents_rl.errors import DarlError, Fault, InputError
 from deepagents_rl.records import Script, Verdict
 from deepagents_rl.secrets import Secrets
@@ -161,7 +161,7 @@ def test_tasks_that_cannot_be_played_are_counted_by_reason_and_never_prepared(ta
         ready=lambda tasks: [task for task in tasks if task.instance_id in ready],
         grade=lambda patches: [Verdict.failed(task.instance_id, "no") for task, _ in patches],
     )
-    monkeypatch.setattr(arena, "open_grader", lambda *_: nullcontext(grader))
+    monkeypatch.setattr(env_setup, "open_grader", lambda *_: nullcontext(grader))
     monkeypatch.setattr(Vowels, "needs_issue", True)
     tasks.write_text(tasks.read_text().replace("held 0", ""))
     monkeypatch.setattr(Vowels, "prepare", lambda env, task: prepared.append(task.instance_id))

@@ -1,8 +1,8 @@
-"""Stopping a run on Ctrl-C, SIGTERM, a hang-up or its time limit, at a moment when its state is whole."""
+"""Signals: any command unwinds on one, and a run stops at a moment when its state is whole."""
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 
 _REASONS = {
@@ -13,8 +13,20 @@ _REASONS = {
 }
 
 
+@contextmanager
+def handling(
+    handler: Callable[[int, object], None], always: Collection[int] = (), unless_ignored: Collection[int] = ()
+) -> Iterator[None]:
+    """Have `handler` take these signals within the block. Only the main thread can, so elsewhere this does nothing."""
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in (*always, *(n for n in unless_ignored if signal.getsignal(n) != signal.SIG_IGN)):
+                undo.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
 class Stopped(BaseException):
-    """Not an `Exception`, so that no library's handler swallows it."""
+    """A signal has ended a run. It is not an `Exception`, so that no library's handler swallows it."""
 
     def __init__(self, reason: signal.Signals) -> None:
         super().__init__(_REASONS[reason])
@@ -22,6 +34,8 @@ class Stopped(BaseException):
 
 
 class Interrupts:
+    """Turns Ctrl-C, SIGTERM, a hang-up or the time limit into `Stopped`, but never while the trainer commits."""
+
     def __init__(self) -> None:
         self._held = 0
         self._waiting: Stopped | None = None
@@ -30,14 +44,11 @@ class Interrupts:
     @contextmanager
     def installed(self, seconds_left: float | None) -> Iterator[None]:
         """Raise `Stopped` in the main thread at the first signal. Only a second Ctrl-C cuts the clean-up short."""
-        with ExitStack() as undo:
-            if threading.current_thread() is threading.main_thread():
-                for number in _REASONS:
-                    if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                        undo.callback(signal.signal, number, signal.signal(number, self._handle))
-                if seconds_left is not None:
-                    signal.setitimer(signal.ITIMER_REAL, max(seconds_left, 0.001))
-                    undo.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+        hang_up = {signal.SIGHUP}  # which nohup ignores
+        with handling(self._handle, _REASONS.keys() - hang_up, hang_up), ExitStack() as undo:
+            if seconds_left is not None and signal.getsignal(signal.SIGALRM) == self._handle:
+                signal.setitimer(signal.ITIMER_REAL, max(seconds_left, 0.001))
+                undo.callback(signal.setitimer, signal.ITIMER_REAL, 0)
             yield
 
     @contextmanager

@@ -1,0 +1,74 @@
+"""A run's baseline, which is its evaluation at step 0: comparing with it, and knowing when it no longer holds."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from deepagents_rl.agent.evaluate import HeldOutSplit
+from deepagents_rl.model.load import LocalModel
+from deepagents_rl.records import Episode
+from deepagents_rl.runs.conditions import Conditions
+from deepagents_rl.runs.events import Evaluated
+from deepagents_rl.runs.scores.comparing import (
+    changed_rules,
+    changed_tasks,
+    compare_evaluations,
+    listed,
+    why_not_comparable,
+)
+from deepagents_rl.runs.scores.stats import describe
+from deepagents_rl.train.plan import TrainingPlan
+from deepagents_rl.train.state import RunState, TaskResult
+
+log = logging.getLogger(__name__)
+
+
+class _Scores(NamedTuple):
+    rows: Sequence[TaskResult]
+    conditions: Conditions
+
+
+def recorded(state: RunState, event: Evaluated, episodes: Sequence[Episode]) -> RunState:
+    """The state with this evaluation as its split's baseline."""
+    return state.replace(
+        baseline=state.baseline | {event.split: tuple(map(TaskResult.of, episodes))},
+        conditions=state.conditions | {event.split: event.conditions or Conditions()},
+    )
+
+
+def compared(state: RunState, event: Evaluated, episodes: Sequence[Episode]) -> Evaluated:
+    """The event with its comparison with the baseline, or with the reason that there is none."""
+    before = _Scores(state.baseline[event.split], state.conditions[event.split])
+    now = _Scores(tuple(map(TaskResult.of, episodes)), event.conditions or Conditions())
+    if comparison := compare_evaluations(before, now):
+        log.info("Against step 0: %s", describe(comparison))
+        return event.replace(versus_baseline=comparison)
+    reason = f"This step cannot be compared with step 0, as {why_not_comparable(before, now)}."
+    log.warning("%s", reason)
+    return event.replace(not_compared=reason)
+
+
+def outdated_splits(state: RunState, plan: TrainingPlan) -> list[HeldOutSplit]:
+    """The splits whose baseline is not known to have been played under the present rules and tasks."""
+
+    def holds(was: Conditions, now: Conditions) -> bool:
+        return bool(was.tasks) and not changed_rules(was, now) and not changed_tasks(was, now)
+
+    return [split for split, now in plan.held_out.items() if not holds(state.conditions[split], now.conditions)]
+
+
+def training_changes(state: RunState, plan: TrainingPlan) -> str:
+    """Which rules and training tasks differ from those that the state was saved under. Empty if none do."""
+    was, now = state.training or state.conditions["eval"], plan.training
+    return ", ".join(filter(None, [listed(changed_rules(was, now)), *changed_tasks(was, now)]))
+
+
+def starting_adapter(local: LocalModel) -> str:
+    """A digest of the adapter that `model.id` names, if it names one: its folder or revision may be written again."""
+    if local.resolved.adapter is None:
+        return ""
+    digest = hashlib.sha256()
+    for _, weight in sorted(local.trainable().items()):
+        digest.update(weight.detach().cpu().numpy().tobytes())
+    return digest.hexdigest()
