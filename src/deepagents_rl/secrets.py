@@ -49,6 +49,8 @@ _WHERE_FROM = {
 
 @dataclass(frozen=True)
 class Secrets:
+    """The secrets and outside settings that were found, and the means to keep them out of logs and uploads."""
+
     values: Mapping[str, str] = field(default_factory=dict, repr=False)
     files: tuple[Path, ...] = ()
     """The files that were read. No sandboxed command may see them."""

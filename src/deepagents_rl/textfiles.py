@@ -26,21 +26,6 @@ _READ_AHEAD_CHARS = 2**20
 
 _GAP = re.compile(r"[ \t\n\ufeff\x1a]*+")
 _PART_OF_A_TOKEN = re.compile(r"[\w.+\\-]{0,12}\Z")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if b"\0" in head[:2]:  # UTF-16 with no mark: our formats all start with an ASCII character
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
 
 
 @contextmanager
@@ -105,7 +90,7 @@ JSON = json.JSONDecoder(object_pairs_hook=_object)
 
 def _decoded(file: IO[bytes] | gzip.GzipFile, name: str) -> Iterator[str]:
     data, line = file.read(_PIECE_BYTES), 1
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(_encoding(data))(), translate=True)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(json.detect_encoding(data))(), translate=True)
     while True:
         try:
             piece = decoder.decode(data, final=not data)

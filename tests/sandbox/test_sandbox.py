@@ -19,5 +19,5 @@ def test_an_evaluation_hides_the_task_files_that_it_does_not_play(tmp_path):
     task = make_task(tmp_path, {"train.txt": "fixes", "keys": "secret"}, test_cmd=None)
     config = load_config(None, ["env.name=localize", f"tasks.train={task.repo}/train.txt"])
     spec, secrets = str(write_tasks(tmp_path / "eval.jsonl", [task])), Secrets(files=(tmp_path / "project/keys",))
-    with open_env_setup(config, spec, secrets) as arena, arena.env.sandbox.workspace(task) as workspace:
+    with open_env_setup(config, spec, secrets) as setup, setup.env.sandbox.workspace(task) as workspace:
         assert workspace.files() == ["calc.py"]

@@ -17,15 +17,17 @@ from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.errors import Fault, InputError
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox.confinement import tiers
-from deepagents_rl.sandbox.confinement.commands import Commands
+from deepagents_rl.sandbox.confinement.commands import HostShell
 from deepagents_rl.sandbox.confinement.probe import probe
+from deepagents_rl.sandbox.confinement.view import View, make_view
 from deepagents_rl.sandbox.container import engine_answers
 from deepagents_rl.sandbox.container.layout import image_of, needs_container
 from deepagents_rl.sandbox.host.baseline import Baseline, make_baseline
 from deepagents_rl.sandbox.host.pool import Slot, lease
+from deepagents_rl.sandbox.shell import Shell
 from deepagents_rl.sandbox.workspace import Workspace
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.tasks import runtime_of, source_tree, spec_path
+from deepagents_rl.tasks import python_env, runtime_of, source_tree, spec_path
 from deepagents_rl.tasks.patches.parsing import PatchError
 
 if TYPE_CHECKING:
@@ -36,9 +38,10 @@ log = logging.getLogger(__name__)
 
 
 class Sandbox:
-    """Safe to share between threads. `protected` are files that no command may read, such as task files.
+    """Lends workspaces, and chooses how their commands are confined. Safe to share between threads.
 
-    `docker` has the budget for images and the processor limit, for tasks whose commands run in a container.
+    `protected` are files that no command may read, such as task files. `docker` has the budget for images and the
+    processor limit, for tasks whose commands run in a container.
     """
 
     def __init__(
@@ -46,15 +49,15 @@ class Sandbox:
     ) -> None:
         self.config, self._docker = config, docker or GraderConfig()
         self._protected = tuple(sorted({path.resolve() for path in protected}))
-        self._choice: tuple[Commands, str] | None = None
+        self._choice: tuple[tiers.Tier | None, str] | None = None
         self._images: Images | None = None
-        self._shells: weakref.WeakSet[ContainerShell] = weakref.WeakSet()
+        self._shells: weakref.WeakSet[Shell] = weakref.WeakSet()
         self._lock = threading.Lock()
 
     @property
     def tier(self) -> str | None:
         """The name of the tier in use, or None if none passes the probe."""
-        tier = self._chosen()[0].tier
+        tier = self._chosen()[0]
         return tier.name if tier else None
 
     @property
@@ -78,7 +81,7 @@ class Sandbox:
     @contextmanager
     def workspace(self, task: Task) -> Iterator[Workspace]:
         """A private copy of the task's repository, with its bug planted."""
-        commands = self._chosen()[0]
+        tier = self._chosen()[0]
         generated = runtime.generated if (runtime := runtime_of(task)) else ""
         try:
             baseline = make_baseline(source_tree(task), task.setup_patch + generated, self._protected_in(task))
@@ -86,17 +89,21 @@ class Sandbox:
             raise InputError(f"Task {task.instance_id}: setup_patch does not apply to its source ({error}).") from error
         with ExitStack() as stack:
             try:
-                slot = stack.enter_context(_lease(baseline, commands.tier))
+                slot = stack.enter_context(_lease(baseline, tier))
             except OSError as error:
                 raise Fault(f"No workspace could be made in {cache_dir()}: {error}. Check its free space.") from error
-            in_container = needs_container(task) and self._has_engine
-            shell = stack.enter_context(closing(self._shell(task, slot))) if in_container else None
-            yield Workspace(task, slot, commands, shell)
+            shell: Shell | None = None
+            if needs_container(task) and self._has_engine:
+                shell = stack.enter_context(closing(self._container_shell(task, slot)))
+            elif tier:
+                shell = HostShell(self.config, tier, slot, lambda: self._view(task, baseline))
+            if shell:
+                with self._lock:
+                    self._shells.add(shell)
+            yield Workspace(task, slot, shell)
 
     def interrupt(self) -> None:
         """End every running command. Each raises `Fault`."""
-        if self._choice:
-            self._choice[0].interrupt()
         with self._lock:
             shells = list(self._shells)
         for shell in shells:
@@ -107,7 +114,10 @@ class Sandbox:
         """Asked once, so that a run's tools do not change under it. An engine that then goes away gives faults."""
         return engine_answers()
 
-    def _shell(self, task: Task, slot: Slot) -> "ContainerShell":
+    def _view(self, task: Task, baseline: Baseline) -> View:
+        return make_view(python_env(task), self._protected, baseline.source.root)
+
+    def _container_shell(self, task: Task, slot: Slot) -> "ContainerShell":
         from deepagents_rl.sandbox.container.engine import Engine
         from deepagents_rl.sandbox.container.images import Images
         from deepagents_rl.sandbox.container.shell import ContainerShell
@@ -116,9 +126,7 @@ class Sandbox:
             if self._images is None:
                 self._images = Images(engine := Engine(), self._docker.disk_gb)
                 weakref.finalize(self, engine.close)
-            shell = ContainerShell(self._images, image_of(task) or "", task, slot, self.config, self._docker.cpus)
-            self._shells.add(shell)
-        return shell
+            return ContainerShell(self._images, image_of(task) or "", task, slot, self.config, self._docker.cpus)
 
     def _protected_in(self, task: Task) -> frozenset[str]:
         """A task file may lie in the very folder that it describes."""
@@ -127,34 +135,33 @@ class Sandbox:
         folder = Path(task.repo).resolve()
         return frozenset(str(path.relative_to(folder)) for path in self._protected if path.is_relative_to(folder))
 
-    def _chosen(self) -> tuple[Commands, str]:
+    def _chosen(self) -> tuple[tiers.Tier | None, str]:
         with self._lock:
             if self._choice is None:
                 self._choice = self._choose()
                 log.debug("%s", self._choice[1])
             return self._choice
 
-    def _choose(self) -> tuple[Commands, str]:
+    def _choose(self) -> tuple[tiers.Tier | None, str]:
         (nothing := cache_dir() / "workspaces" / "empty").parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         nothing.mkdir(exist_ok=True)
         refusals = []
         for tier in tiers.candidates(self.config.tier):
-            commands = Commands(self.config, tier, self._protected)
             if tier.name == "unconfined":
-                return commands, "Commands run unconfined: the model can read your files and reach the network."
+                return tier, "Commands run unconfined: the model can read your files and reach the network."
             try:
                 with _lease(make_baseline(nothing, "", frozenset()), tier) as slot:
-                    problem = probe(commands, slot)
+                    problem = probe(self.config, tier, slot, self._protected)
             except OSError as error:
                 if error.errno in (errno.ENOSPC, errno.EDQUOT):
                     raise
                 problem = str(error)
             if problem is None:
-                return commands, f"Commands are confined by {tier.name} ({tier.means})."
+                return tier, f"Commands are confined by {tier.name} ({tier.means})."
             log.debug("%s (%s) failed the probe: %s", tier.name, tier.means, problem)
             refusals.append(f"{tier.name}: {problem}")
         reasons = "; ".join(dict.fromkeys(refusals)) or f"{self.config.tier} does not exist on this system"
-        return Commands(self.config, None, self._protected), (
+        return None, (
             f"No sandbox works here ({reasons}), so `execute` and local grading are withheld. Install bubblewrap, "
             "or, on a machine with nothing to lose, set sandbox.tier=unconfined."
         )

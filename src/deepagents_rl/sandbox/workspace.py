@@ -5,18 +5,14 @@ import stat
 import sys
 import threading
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from deepagents_rl.errors import Fault
 from deepagents_rl.records import Task
-from deepagents_rl.sandbox.confinement.commands import DEFAULT_MAX_OUTPUT, CommandResult, Commands
-from deepagents_rl.sandbox.confinement.view import View, make_view
 from deepagents_rl.sandbox.host import byproducts, diffing
 from deepagents_rl.sandbox.host.history import add_history
 from deepagents_rl.sandbox.host.pool import MAX_NEW_ENTRIES, Slot
-from deepagents_rl.tasks import python_env
+from deepagents_rl.sandbox.shell import DEFAULT_MAX_OUTPUT, CommandResult, Shell
 from deepagents_rl.tasks.trees import (
     FILE,
     GONE,
@@ -31,18 +27,18 @@ from deepagents_rl.tasks.trees import (
     write_blob,
 )
 
-if TYPE_CHECKING:
-    from deepagents_rl.sandbox.container.shell import ContainerShell
-
 
 class Workspace:
-    """Paths are relative to the repository. Its `.git` appears with the first command."""
+    """A private copy of a task's repository: its files, which are always on the host, and a `Shell` to run commands.
 
-    def __init__(self, task: Task, slot: Slot, commands: Commands, container: "ContainerShell | None" = None) -> None:
+    Paths are relative to the repository. Its `.git` appears with the first command.
+    """
+
+    def __init__(self, task: Task, slot: Slot, shell: Shell | None) -> None:
         self.task = task
         self.lock = threading.RLock()
         """Held while a command runs. Whoever checks a path and then opens it holds it too."""
-        self._slot, self._commands, self._container = slot, commands, container
+        self._slot, self._shell = slot, shell
         self._has_run = False
         self._written: set[str] = set()
 
@@ -59,13 +55,11 @@ class Workspace:
     @property
     def can_execute(self) -> bool:
         """Whether `run` works. `Sandbox.can_run` says whether it also has the task's packages."""
-        return self._container is not None or self._commands.tier is not None
+        return self._shell is not None
 
     def inside(self, path: Path) -> str:
         """The name by which commands know a path under `root` or `scratch`."""
-        if self._container:
-            return f"/{path.relative_to(self._slot.root)}"
-        return self._commands.inside(self._slot, path)
+        return self._shell.inside(path) if self._shell else str(path)
 
     def import_path(self) -> dict[str, str]:
         """An `env` for `run` in which the project can be imported, though it is not installed."""
@@ -129,24 +123,17 @@ class Workspace:
         Output past `max_output` bytes loses its middle. A limit that the command hits is in the result;
         only trouble of ours raises `Fault`.
         """
-        if not self.can_execute:
+        if self._shell is None:
             raise Fault("No command can run, as no sandbox works on this machine. Run `darl doctor` to see why.")
         with self.lock:
             if not self._has_run:
                 self._hand_over()
                 add_history(self._slot)
                 self._has_run = True
-            if self._container:
-                result = self._container.run(command, timeout_s, env or {}, max_output)
-            else:
-                result = self._commands.run(self._slot, self._view, command, timeout_s, env or {}, max_output)
+            result = self._shell.run(command, timeout_s, env or {}, max_output)
             if result.limit != "disk":
                 self._slot.require_room()
             return result
-
-    @cached_property
-    def _view(self) -> View:
-        return make_view(python_env(self.task), self._commands.protected, self._slot.baseline.source.root)
 
     def _present(self, changed: Mapping[str, Stamp]) -> tuple[set[str], set[str]]:
         """The changed files that are there: those that are old or that `write` made, and those that commands made."""
@@ -171,8 +158,6 @@ class Workspace:
         for path, found in slot.changes().stamps.items():
             if found != GONE:
                 give(slot.repo / path, slot.owner)
-        for path in scan(slot.scratch, MAX_NEW_ENTRIES, closed=slot.mount_points).stamps.keys() - {
-            "",
-            *slot.mount_points,
-        }:
+        written = scan(slot.scratch, MAX_NEW_ENTRIES, closed=slot.mount_points).stamps
+        for path in written.keys() - {"", *slot.mount_points}:
             give(slot.scratch / path, slot.owner)

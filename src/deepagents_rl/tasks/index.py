@@ -18,6 +18,8 @@ PYPI = "https://pypi.org/simple"
 
 @dataclass(frozen=True)
 class Indexes:
+    """Where packages are looked for, as one tool's settings have it."""
+
     default: str | None = None
     extra: tuple[str, ...] = ()
     find_links: tuple[str, ...] = ()

@@ -42,6 +42,8 @@ class Blob(NamedTuple):
 
 
 class Listing(NamedTuple):
+    """What a scan of a tree found, by path."""
+
     stamps: dict[str, Stamp]
     complete: bool
     """False if the tree has too many entries, or paths that are too long."""

@@ -10,8 +10,8 @@ from typing import Any
 
 from deepagents_rl.errors import Fault
 from deepagents_rl.records import Record, ToolCall
-from deepagents_rl.sandbox.confinement.commands import shorten
 from deepagents_rl.sandbox.host.byproducts import is_litter
+from deepagents_rl.sandbox.shell import shorten
 from deepagents_rl.sandbox.workspace import Workspace
 from deepagents_rl.tasks.paths import is_code
 from deepagents_rl.tasks.trees import PATH_ERRORS, folders_above

@@ -150,7 +150,7 @@ def test_a_process_of_the_hosts_cannot_be_signalled_or_read(workspace):
             bystander.kill()
 
 
-def test_a_command_cannot_end_its_warden(workspace):
+def test_a_command_cannot_end_its_supervisor(workspace):
     assert workspace.run("kill -9 $PPID 2>/dev/null; sleep 0.1; exit 5").exit_code == 5
 
 
@@ -194,7 +194,7 @@ def test_no_child_is_left(workspace, ending):
         result = pool.submit(workspace.run, command)
         if ending != "exit":
             wait_until(lambda: len(running(sleep)) == 2)
-            workspace._commands.interrupt()
+            workspace._shell.interrupt()
             assert isinstance(result.exception(), Fault)
         else:
             assert result.result().exit_code == 0

@@ -7,7 +7,7 @@ from typing import Any
 from deepagents_rl.envs.pivot.rows import Pivot
 from deepagents_rl.envs.prompts.excerpts import prompt_bound, token_bound
 from deepagents_rl.records import Message
-from deepagents_rl.sandbox.confinement.commands import shorten
+from deepagents_rl.sandbox.shell import shorten
 
 _TEMPLATE = 120
 """Tokens that a chat template spends on explaining how to call tools."""

@@ -42,13 +42,13 @@ _UNUSED = re.compile(r"/lib/python[\d.]+t?/(test|idlelib|config-[^/]*)$|\.opt-\d
 _DEVICES = {"null": 3, "zero": 5, "full": 7, "random": 8, "urandom": 9}
 
 
-def furnish(slot: Slot, view: View) -> None:
+def fill_root(slot: Slot, view: View) -> None:
     """Make the slot's root hold what the view shows, and nothing of another task's environment."""
     images = _images(view, cache_dir())
     wanted = repr((images, view.aliases))
-    if slot.furnished == wanted:
+    if slot.chroot_key == wanted:
         return
-    slot.furnished = ""
+    slot.chroot_key = ""
     for place in (*slot.root.iterdir(), *(slot.scratch / name for name in slot.mount_points)):
         if place not in (slot.repo, slot.scratch):
             remove(place)
@@ -65,7 +65,7 @@ def furnish(slot: Slot, view: View) -> None:
     (slot.root / "etc/passwd").chmod(0o644)
     for alias, place in view.aliases:
         (slot.root / alias[1:]).symlink_to(place)
-    slot.furnished = wanted
+    slot.chroot_key = wanted
 
 
 @lru_cache(maxsize=64)

@@ -1,4 +1,4 @@
-"""Running one command under its supervisor, and reading its output."""
+"""Running commands on the host: each under a supervisor of its own, confined by a tier."""
 
 import marshal
 import os
@@ -7,7 +7,7 @@ import selectors
 import subprocess
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
@@ -15,113 +15,55 @@ from typing import Any
 
 from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.errors import Fault
-from deepagents_rl.records import Record
 from deepagents_rl.sandbox.confinement.tiers import REPO, SCRATCH, Tier
 from deepagents_rl.sandbox.confinement.view import View, own_interpreter
 from deepagents_rl.sandbox.host.pool import Slot
+from deepagents_rl.sandbox.shell import ENVIRONMENT, UNUSABLE_COMMAND, CommandResult, is_usable, with_limit_named
 
-DEFAULT_MAX_OUTPUT = 2**20
-MAX_COMMAND_BYTES = 120_000
-"""Linux passes no argument longer than 128 KiB."""
 _MAX_OUTPUT_READ = 64 * 2**20
 _GRACE_S = 20
 _START_SUPERVISOR = (
     "import marshal,sys;code,orders=marshal.loads(sys.stdin.buffer.read(int(sys.argv[1])));exec(code);main(orders)"
 )
-ENVIRONMENT = {
-    "USER": "agent",
-    "LOGNAME": "agent",
-    "LANG": "C.UTF-8",
-    "TZ": "UTC",
-    "TERM": "dumb",
-    "PAGER": "cat",
-    "GIT_CONFIG_NOSYSTEM": "1",
-    "PYTHONHASHSEED": "0",
-    "PYTHONNOUSERSITE": "1",
-    "PYTHONUNBUFFERED": "1",  # keeps stdout and stderr in order, and what was printed before a timeout
-    "PYTHONDONTWRITEBYTECODE": "1",  # bytecode hides an edit of the same size made in the same second
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MPLBACKEND": "Agg",
-}
 
 
-class CommandResult(Record):
-    output: str
-    """stdout and stderr together. Its last line names the limit, if one stopped the command."""
-    exit_code: int
-    truncated: bool = False
-    seconds: float = 0.0
-    limit: str | None = None
-    """`time`, `memory`, `processes`, `disk` or `output`."""
+class HostShell:
+    """The `Shell` that runs commands on this machine. `view` is first called for a command, as it may be slow."""
 
-    @property
-    def timed_out(self) -> bool:
-        return self.limit == "time"
-
-
-UNUSABLE_COMMAND = CommandResult(output="The command is too long, or holds a null byte.", exit_code=126)
-
-
-def is_usable(command: bytes) -> bool:
-    return b"\0" not in command and len(command) <= MAX_COMMAND_BYTES
-
-
-def with_limit_named(output: str, limit: str | None, timeout_s: float) -> str:
-    if not limit:
-        return output
-    what = f"timed out after {timeout_s:g} s" if limit == "time" else f"over the limit on {limit}"
-    return output + "\n" * (output[-1:] not in ("", "\n")) + f"[stopped: {what}]"
-
-
-def shorten(text: str, size: int) -> str:
-    """The text, or its start and end around a marker, in at most `size` characters."""
-    if len(text) <= size:
-        return text
-    marker = "\n[... cut ...]\n"
-    half = max(size - len(marker), 0) // 2
-    return (text[:half] + marker + text[len(text) - half :])[:size]
-
-
-class Commands:
-    """Runs the commands of all of a sandbox's workspaces, from any thread."""
-
-    def __init__(self, config: SandboxConfig, tier: Tier | None, protected: tuple[Path, ...]) -> None:
-        self.config, self.tier, self.protected = config, tier, protected
-        self._running: set[_Supervisor] = set()
+    def __init__(self, config: SandboxConfig, tier: Tier, slot: Slot, view: Callable[[], View]) -> None:
+        self._config, self._tier, self._slot, self._view = config, tier, slot, cache(view)
+        self._running: _Supervisor | None = None
         self._lock = threading.Lock()
 
-    def inside(self, slot: Slot, path: Path) -> str:
-        return f"/{path.relative_to(slot.root)}" if self.tier and self.tier.own_root else str(path)
+    def inside(self, path: Path) -> str:
+        return f"/{path.relative_to(self._slot.root)}" if self._tier.own_root else str(path)
 
     def interrupt(self) -> None:
         with self._lock:
-            for supervisor in self._running:
-                supervisor.interrupted = True
-                supervisor.stop()
+            if self._running:
+                self._running.interrupted = True
+                self._running.stop()
 
-    def run(
-        self, slot: Slot, view: View, command: str, timeout_s: float | None, env: Mapping[str, str], max_output: int
-    ) -> CommandResult:
-        assert self.tier is not None
-        timeout_s = timeout_s or self.config.command_timeout_s
-        names = {REPO: str(slot.repo), SCRATCH: str(slot.scratch)} if not self.tier.own_root else {}
+    def run(self, command: str, timeout_s: float | None, env: Mapping[str, str], max_output: int) -> CommandResult:
+        slot, view = self._slot, self._view()
+        timeout_s = timeout_s or self._config.command_timeout_s
+        names = {REPO: str(slot.repo), SCRATCH: str(slot.scratch)} if not self._tier.own_root else {}
         names |= {alias: str(place) for alias, place in view.aliases}
-        script = (command if self.tier.own_root else _to_host(command, names)).encode(errors="replace")
+        script = (command if self._tier.own_root else _to_host(command, names)).encode(errors="replace")
         if not is_usable(script):
             return UNUSABLE_COMMAND
         slot.open_doors()
-        launch, scratch = self.tier.launch(slot, view), self.inside(slot, slot.scratch)
+        launch, scratch = self._tier.launch(slot, view), self.inside(slot.scratch)
         path = ":".join([*map(str, view.path), "/usr/local/bin", "/usr/bin", "/bin"])
         orders = {
             "argv": [*launch.before_shell, "/bin/bash", "-c", script, "bash"],
             "env": ENVIRONMENT | {"PATH": path, "HOME": scratch, "TMPDIR": scratch} | launch.env | dict(env),
-            "cwd": self.inside(slot, slot.repo),
+            "cwd": self.inside(slot.repo),
             "timeout_s": timeout_s,
-            "memory": self.config.memory_mb * 2**20,
-            "processes": self.config.max_processes,
-            "file_size": self.config.disk_mb * 2**18,
-            "disk": self.config.disk_mb * 2**20,
+            "memory": self._config.memory_mb * 2**20,
+            "processes": self._config.max_processes,
+            "file_size": self._config.disk_mb * 2**18,
+            "disk": self._config.disk_mb * 2**20,
             "disk_at_start": 3 * slot.baseline.source.size,  # the files and their history
             "free_at_start": slot.free_at_start,
             "writable": [str(slot.repo), str(slot.scratch)],
@@ -129,12 +71,12 @@ class Commands:
         started = time.monotonic()
         with _Supervisor(launch.before_supervisor, orders) as supervisor:
             with self._lock:
-                self._running.add(supervisor)
+                self._running = supervisor
             try:
                 output, truncated = supervisor.read(max_output, started + timeout_s + _GRACE_S)
             finally:
                 with self._lock:
-                    self._running.remove(supervisor)
+                    self._running = None
         exit_code, limit = supervisor.ending(output)
         for name, place in sorted(names.items(), key=lambda pair: -len(pair[1])):
             output = output.replace(place, name)

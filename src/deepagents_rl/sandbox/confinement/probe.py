@@ -8,8 +8,10 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.errors import Fault
-from deepagents_rl.sandbox.confinement.commands import Commands
+from deepagents_rl.sandbox.confinement.commands import HostShell
+from deepagents_rl.sandbox.confinement.tiers import Tier
 from deepagents_rl.sandbox.confinement.view import make_view, own_interpreter
 from deepagents_rl.sandbox.host.pool import Slot
 
@@ -40,7 +42,7 @@ print("control", read("control").decode())
 """
 
 
-def probe(commands: Commands, slot: Slot) -> str | None:
+def probe(config: SandboxConfig, tier: Tier, slot: Slot, protected: tuple[Path, ...]) -> str | None:
     """Why the tier cannot be trusted, or None if it can.
 
     The script must also run to its end and carry a token from one of its folders to the other,
@@ -57,7 +59,7 @@ def probe(commands: Commands, slot: Slot) -> str | None:
             ("read a world-readable file outside its workspace", ("read", str(folder / "secret"))),
             ("write outside its workspace", ("write", str(folder / "planted"))),
             ("read this package, which holds reference fixes", ("read", __file__)),
-            *((f"read {path}", ("read", str(path))) for path in commands.protected),
+            *((f"read {path}", ("read", str(path))) for path in protected),
         ]
         with suppress(OSError):  # a machine with no loopback has none to protect
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -72,7 +74,9 @@ def probe(commands: Commands, slot: Slot) -> str | None:
         (slot.repo / "probe.py").chmod(0o644)
         command, env = '"$PYTHON" -I -S probe.py </dev/null', {"PYTHON": str(own_interpreter())}
         try:
-            output = commands.run(slot, make_view(None, commands.protected), command, 120, env, 4000).output
+            output = (
+                HostShell(config, tier, slot, lambda: make_view(None, protected)).run(command, 120, env, 4000).output
+            )
         except Fault as fault:
             return str(fault).removeprefix("The sandbox could not start a command: ")
     lines = output.splitlines()

@@ -13,7 +13,7 @@ from typing import Any
 
 from deepagents_rl.errors import Fault
 from deepagents_rl.sandbox.confinement import seccomp
-from deepagents_rl.sandbox.confinement.chroot import furnish
+from deepagents_rl.sandbox.confinement.chroot import fill_root
 from deepagents_rl.sandbox.confinement.view import SYSTEM_FOLDERS, View
 from deepagents_rl.sandbox.host.pool import Slot
 from deepagents_rl.tasks.trees import make_folder
@@ -27,6 +27,8 @@ _WRITE = 0b0111_0101_1011_1111
 
 @dataclass(frozen=True)
 class Launch:
+    """What a tier adds to a command: programs that wrap it, orders for its supervisor, and variables."""
+
     before_supervisor: list[str] = field(default_factory=list)
     before_shell: list[str] = field(default_factory=list)
     orders: dict[str, Any] = field(default_factory=dict)
@@ -34,7 +36,7 @@ class Launch:
 
 
 class Tier:
-    """No confinement: the limits and the clean environment, and nothing else."""
+    """One way to confine commands. This base confines nothing: it leaves the limits and the clean environment."""
 
     name = "unconfined"
     means = "limits only"
@@ -99,7 +101,7 @@ def _mounts(view: View) -> list[str]:
 
 
 class Chroot(Tier):
-    """For root without namespaces. Unlike Landlock alone, it lets another user reach a Python under /root."""
+    """The tier for root without namespaces. Unlike Landlock alone, it lets another user reach a Python under /root."""
 
     name = "jail"
     own_user = own_root = True
@@ -109,7 +111,7 @@ class Chroot(Tier):
         self.means = f"chroot, {'Landlock, ' * bool(landlock)}seccomp, a user for each workspace"
 
     def launch(self, slot: Slot, view: View) -> Launch:
-        furnish(slot, view)
+        fill_root(slot, view)
         orders: dict[str, Any] = {"user": slot.owner, "chroot": str(slot.root)}
         orders["seccomp"] = seccomp.program(own_network=False)
         if self.landlock:
@@ -119,7 +121,7 @@ class Chroot(Tier):
 
 
 class Landlock(Tier):
-    """For any user. Commands run as that user, with no capabilities."""
+    """The tier for any user without namespaces. Commands run as that user, with no capabilities."""
 
     name = "jail"
     means = "Landlock, seccomp"

@@ -28,6 +28,8 @@ _PACKAGE_FOLDERS = ("lib*/python*/site-packages", "lib*/python*/dist-packages", 
 
 @dataclass(frozen=True)
 class View:
+    """The host's files that one task's commands may read. Each tier enforces it in its own way."""
+
     system: tuple[Path, ...]
     python: tuple[Path, ...]
     """The task's environment, its interpreter, and the interpreter that the supervisor needs."""

@@ -61,7 +61,7 @@ def open_container(images: Images, image: str, limits: Limits, hidden: Sequence[
 
 
 class Container:
-    """It runs only while we hold its input open, so it stops as soon as our process dies, however that happens."""
+    """One container. It runs only while we hold its input open, so it stops when our process dies, however it dies."""
 
     def __init__(self, engine: Engine, identifier: str, image: str) -> None:
         self._engine, self._api, self._id, self._image = engine, engine.api, identifier, image

@@ -10,23 +10,24 @@ import stat
 import tarfile
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 
 from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.errors import Fault
 from deepagents_rl.records import Task
-from deepagents_rl.sandbox.confinement.commands import (
-    ENVIRONMENT,
-    UNUSABLE_COMMAND,
-    CommandResult,
-    is_usable,
-    with_limit_named,
-)
 from deepagents_rl.sandbox.container.container import CHORE_TIMEOUT_S, KILLED, Container, Execution, open_container
 from deepagents_rl.sandbox.container.copy_removal import CACHES, remove_other_copies
 from deepagents_rl.sandbox.container.engine import Limits
 from deepagents_rl.sandbox.container.images import Images
 from deepagents_rl.sandbox.container.layout import ACTIVATE, OURS, REPO
 from deepagents_rl.sandbox.host.pool import MAX_NEW_ENTRIES, Slot
+from deepagents_rl.sandbox.shell import (
+    ENVIRONMENT,
+    UNUSABLE_COMMAND,
+    CommandResult,
+    is_usable,
+    with_limit_named,
+)
 from deepagents_rl.tasks.trees import (
     FILE,
     GONE,
@@ -70,7 +71,7 @@ _FOLDER = (0, b"d")
 
 
 class ContainerShell:
-    """Runs one workspace's commands. Its container is made for the first of them."""
+    """The `Shell` that runs commands in a container, which is made for the first of them."""
 
     def __init__(self, images: Images, image: str, task: Task, slot: Slot, config: SandboxConfig, cpus: float) -> None:
         self._images, self._image, self._task, self._slot, self._config = images, image, task, slot, config
@@ -92,6 +93,9 @@ class ContainerShell:
     def close(self) -> None:
         self._container = None
         self._stack.close()
+
+    def inside(self, path: Path) -> str:
+        return f"/{path.relative_to(self._slot.root)}"
 
     def interrupt(self) -> None:
         if self._running:

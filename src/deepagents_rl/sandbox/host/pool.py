@@ -49,7 +49,7 @@ class Slot:
         self.stamps: dict[str, Stamp] = {}
         self.mount_points: list[str] = []
         """Names in `scratch` that belong to the chroot, for an interpreter that lives under /tmp."""
-        self.furnished = ""
+        self.chroot_key = ""
         """Stands for what the chroot holds."""
 
     def changes(self, max_new: int = MAX_NEW_ENTRIES) -> Listing:
@@ -78,7 +78,7 @@ class Slot:
         """Take over an idle slot of the same source. False if its last user did not leave it clean."""
         state = self.folder / "state"
         try:
-            version, key, changed, self.stamps, self.mount_points, self.furnished = marshal.loads(state.read_bytes())
+            version, key, changed, self.stamps, self.mount_points, self.chroot_key = marshal.loads(state.read_bytes())
         except (FileNotFoundError, EOFError, ValueError, TypeError):
             return False
         state.unlink()
@@ -106,7 +106,7 @@ class Slot:
             list(self.baseline.changes),
             self.stamps,
             self.mount_points,
-            self.furnished,
+            self.chroot_key,
         )
         (self.folder / "state").write_bytes(marshal.dumps(state))
         return True

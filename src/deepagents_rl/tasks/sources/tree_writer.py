@@ -31,7 +31,7 @@ class Allowance:
 
 
 class TreeWriter(Allowance):
-    """Fills `root`."""
+    """Fills the folder `root` with one source's files, and refuses any path that would lead out of it."""
 
     def __init__(self, root: Path, name: str) -> None:
         super().__init__(name)
