@@ -47,6 +47,7 @@ class PackageIndex(LoopbackServer):
     def __init__(self):
         super().__init__()
         self.projects = {}
+        self.other_links = []
         self.simple = f"{self.url}/simple"
 
     def publish(self, project, filename, data):
@@ -60,6 +61,7 @@ class PackageIndex(LoopbackServer):
             f'<a href="../../files/{project}/{name}#sha256={hashlib.sha256(data).hexdigest()}">{name}</a>\n'
             for name, data in self.projects[project].items()
         )
+        links += "".join(f'<a href="{link}">other</a>\n' for link in self.other_links)
         return Reply(f"<!DOCTYPE html><html><body>{links}</body></html>".encode(), 200, {"Content-Type": "text/html"})
 
     @route("GET|HEAD", r"/files/([^/]+)/([^/]+)")

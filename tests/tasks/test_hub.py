@@ -1,7 +1,7 @@
 import json
+from types import SimpleNamespace
 
 import pytest
-from tenacity import wait_none
 
 from deepagents_rl.errors import Fault, InputError
 from deepagents_rl.tasks import hub as hub_module
@@ -17,7 +17,8 @@ def lines(*names, **columns):
 
 @pytest.fixture
 def hub(monkeypatch, own_cache):
-    monkeypatch.setattr(hub_module, "_RETRY_WAIT", wait_none())
+    monkeypatch.setattr(hub_module, "_FIRST_PAUSE_S", 0)
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda seconds: None))
     hub_module._dataset_info.cache_clear()
     with HubDatasets() as server:
         monkeypatch.setenv("HF_ENDPOINT", server.url)
@@ -98,6 +99,23 @@ def test_a_strangers_row_cannot_name_a_local_folder(hub, tmp_path, repo):
 def test_layouts(files, configs, expected):
     found = split_files(files, {"configs": configs}, None)
     assert found == {split: [files[number] for number in numbers] for split, numbers in expected.items()}
+
+
+def test_a_card_cannot_lead_out_of_its_dataset(tmp_path):
+    (own := tmp_path / "own.jsonl").write_bytes(lines("a"))
+    for pattern in (str(own), own.as_uri(), f"../..{own}"):
+        assert split_files(["a.jsonl"], {"configs": [{"data_files": pattern}]}, None) == {}
+    with pytest.raises(ValueError, match="no path in the dataset"):
+        split_files(["a.jsonl"], {"configs": [{"data_files": f"a.jsonl::{own.as_uri()}"}]}, None)
+
+
+def test_an_outage_in_a_streamed_file_is_not_taken_for_damage(hub, monkeypatch):
+    monkeypatch.setattr(hub_module, "STREAM_OVER_BYTES", 1000)
+    monkeypatch.setattr(hub_module, "_BLOCK_BYTES", 4096)
+    hub.publish("org/big", {"train.parquet": parquet([{"instance_id": f"task-{number}"} for number in range(9000)])})
+    hub.fail("GET /signed", 502, times=6, skip=1)
+    with pytest.raises(Fault, match="Could not read the dataset org/big"):
+        load_tasks("hf:org/big:train")
 
 
 def test_one_of_several_configs_must_be_named(hub):

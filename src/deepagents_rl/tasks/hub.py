@@ -5,12 +5,13 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from huggingface_hub import HfApi, hf_hub_url
+from huggingface_hub import HfApi, HfFileSystem, HfFileSystemFile
 from huggingface_hub.errors import (
     HfHubHTTPError,
     HFValidationError,
@@ -20,12 +21,11 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 from huggingface_hub.hf_api import DatasetInfo
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
-from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from deepagents_rl.cache import build_once, cache_dir, digest
 from deepagents_rl.errors import Fault, InputError
 from deepagents_rl.hub.client import configure_hub_client
+from deepagents_rl.retrying import retry
 from deepagents_rl.secrets import load_secrets
 from deepagents_rl.tasks.formats import read_rows, stream_rows
 from deepagents_rl.tasks.hub_layout import split_files
@@ -39,7 +39,7 @@ STREAM_OVER_BYTES = 64 * 2**20
 """A smaller file is downloaded once and cached."""
 _BLOCK_BYTES = 8 * 2**20
 _TIMEOUT_S = 60
-_RETRY_WAIT = wait_exponential(max=16)
+_FIRST_PAUSE_S = 1.0
 _SPEC = re.compile(r"hf:([\w.-]+/[\w.-]+)(?:/([\w.-]+))?/?(?:@([^:\s]+))?(?::\s*([\w.-]+))?")
 
 
@@ -63,9 +63,9 @@ def hub_rows(spec: str) -> Rows:
     split = split or (next(iter(splits)) if len(splits) == 1 else None)
     if split not in splits:
         raise InputError(f"{spec}: name one of its splits, as hf:{name}:SPLIT. It has: {', '.join(splits)}.")
+    hub = HfFileSystem(endpoint=api.endpoint, token=token)
     for file in splits[split]:
-        url = hf_hub_url(name, file, repo_type="dataset", revision=info.sha, endpoint=api.endpoint)
-        yield from _file_rows(_RemoteFile(url, sizes[file], name, token), f"hf:{name}/{file}")
+        yield from _file_rows(hub, name, f"datasets/{name}@{info.sha}/{file}", sizes[file], f"hf:{name}/{file}")
 
 
 @cache
@@ -77,50 +77,23 @@ def _dataset_info(endpoint: str, name: str, revision: str | None, token: str | N
     return info
 
 
-def _file_rows(remote: "_RemoteFile", name: str) -> Rows:
+def _file_rows(hub: HfFileSystem, dataset: str, path: str, size: int, name: str) -> Rows:
     def download(draft: Path) -> None:
-        with (draft / "rows").open("wb") as copy:
-            shutil.copyfileobj(remote, copy, _BLOCK_BYTES)
+        with remote() as file, (draft / "rows").open("wb") as copy:
+            shutil.copyfileobj(file, copy, _BLOCK_BYTES)
 
-    if remote.size > STREAM_OVER_BYTES:
-        return stream_rows(io.BufferedReader(remote, _BLOCK_BYTES), name)
-    return read_rows(build_once(cache_dir() / "datasets-v1" / digest(remote.url), download) / "rows", name)
+    remote = partial(_ask, dataset, lambda: _HubFile(hub, path, size=size, block_size=_BLOCK_BYTES))
+    if size > STREAM_OVER_BYTES:
+        return stream_rows(io.BufferedReader(remote()), name)
+    return read_rows(build_once(cache_dir() / "datasets-v1" / digest(hub.endpoint, path), download) / "rows", name)
 
 
-class _RemoteFile(io.RawIOBase):
-    """A file read by ranges, each retried alone, so that a dropped connection costs one block."""
+class _HubFile(HfFileSystemFile):
+    """The Hub client's errors are `OSError`s, which the readers of rows would take for a damaged file."""
 
-    def __init__(self, url: str, size: int, dataset: str, token: str | None) -> None:
-        self.url, self.size, self._dataset, self._token = url, size, dataset, token
-        self._at = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self.size)[whence]
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        count = min(len(buffer), self.size - self._at)
-        if count <= 0:
-            return 0
-        buffer[:count] = _ask(self._dataset, lambda: self._fetch(count))
-        self._at += count
-        return count
-
-    def _fetch(self, count: int) -> bytes:
-        wanted = {"Range": f"bytes={self._at}-{self._at + count - 1}", "Accept-Encoding": "identity"}
-        reply = get_session().get(self.url, headers=build_hf_headers(token=self._token) | wanted, timeout=_TIMEOUT_S)
-        hf_raise_for_status(reply)
-        whole = reply.status_code == 200 and len(reply.content) == self.size  # a mirror that ignores ranges
-        block = reply.content[self._at : self._at + count] if whole else reply.content
-        if len(block) != count:
-            raise ValueError(f"got {len(block)} bytes of {count}")
-        return block
+    def read(self, length: int = -1) -> bytes:
+        with _explained(self.resolved_path.repo_id):  # the client retries each range itself
+            return super().read(length)
 
 
 def _passing(error: BaseException) -> bool:
@@ -130,9 +103,14 @@ def _passing(error: BaseException) -> bool:
 
 
 def _ask(name: str, request: Callable[[], T]) -> T:
-    retrying = Retrying(retry=retry_if_exception(_passing), stop=stop_after_attempt(6), wait=_RETRY_WAIT, reraise=True)
+    with _explained(name):
+        return retry(request, _passing, attempts=6, first_s=_FIRST_PAUSE_S, longest_s=16)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
     try:
-        return retrying(request)
+        yield
     except RevisionNotFoundError as error:
         raise InputError(f"The dataset {name} has no such revision. Check what follows the @.") from error
     except (RepositoryNotFoundError, HFValidationError) as error:

@@ -31,7 +31,7 @@ class Indexes:
         return () if self.no_index else (*self.extra, self.default or PYPI)
 
 
-def local_path(location: str) -> Path | None:
+def _local_path(location: str) -> Path | None:
     """The file or folder behind a path or a `file:` URL."""
     parts = urlsplit(location)
     if parts.scheme == "file":
@@ -43,9 +43,9 @@ def _config_home() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
 
 
-def _usable(locations: list[str]) -> tuple[str, ...]:
+def usable(locations: list[str]) -> tuple[str, ...]:
     """pip passes over a folder that is missing, where uv would stop. uv also runs in another working directory."""
-    paths = [(location, local_path(os.path.expanduser(location))) for location in locations]
+    paths = [(location, _local_path(os.path.expanduser(location))) for location in locations]
     return tuple(path.resolve().as_uri() if path else url for url, path in paths if not path or os.path.exists(path))
 
 
@@ -76,9 +76,9 @@ def pip_indexes() -> Indexes:
     }
     values |= {k[4:].lower().replace("_", "-"): v for k, v in os.environ.items() if k.startswith("PIP_") and v}
     return Indexes(
-        default=next(iter(_usable(values.get("index-url", "").split())), None),
-        extra=_usable(values.get("extra-index-url", "").split()),
-        find_links=_usable(values.get("find-links", "").split()),
+        default=next(iter(usable(values.get("index-url", "").split())), None),
+        extra=usable(values.get("extra-index-url", "").split()),
+        find_links=usable(values.get("find-links", "").split()),
         no_index=values.get("no-index", "").lower() in ("1", "true", "yes", "on"),
         cert=values.get("cert"),
     )

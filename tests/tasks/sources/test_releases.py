@@ -1,7 +1,6 @@
 import tarfile
 
 import pytest
-from tenacity import wait_none
 
 from deepagents_rl.errors import Fault, InputError
 from deepagents_rl.records import Task
@@ -28,7 +27,7 @@ def link(kind, target):
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(releases, "_RETRY_WAIT", wait_none())
+    monkeypatch.setattr(releases, "_FIRST_PAUSE_S", 0)
 
 
 @pytest.mark.parametrize(("suffix", "pack"), [(".tar.gz", tar_gz), (".zip", zipped)])
@@ -58,7 +57,8 @@ def test_index_settings(index, tmp_path, monkeypatch, setting):
     assert contents(fetch()) == FILES
 
 
-def test_a_bad_download_is_a_fault_that_shows_no_password_and_is_not_kept(index, monkeypatch):
+def test_a_bad_download_is_a_fault_that_shows_no_password_and_is_not_kept(index, monkeypatch, caplog):
+    caplog.set_level("DEBUG")
     monkeypatch.setenv("PIP_INDEX_URL", index.simple.replace("://", "://user:s3cret@"))
     index.publish("my-app", "my_app-1.0.tar.gz", tar_gz(MEMBERS))
     index.fail("GET /simple", 503, times=4)
@@ -70,7 +70,31 @@ def test_a_bad_download_is_a_fault_that_shows_no_password_and_is_not_kept(index,
         fetch()
     index.fail("GET /files", "lost", times=1)
     assert contents(fetch()) == FILES
+    assert "s3cret" not in caplog.text
     assert all("authorization" in request.headers for request in index.requests)
+
+
+def test_an_index_cannot_name_a_file_of_this_machine(index, tmp_path):
+    write_files(tmp_path, {"my_app-1.0.tar.gz": tar_gz(MEMBERS)})
+    index.projects["my-app"] = {}
+    index.other_links.append((tmp_path / "my_app-1.0.tar.gz").as_uri())
+    with pytest.raises(InputError, match="has no source release"):
+        fetch()
+
+
+def test_with_no_index_none_is_asked(index, monkeypatch):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    with pytest.raises(InputError, match="at any index"):
+        fetch()
+    assert not index.requests
+
+
+@pytest.mark.parametrize("limit", ["_MAX_PAGE_BYTES", "MAX_ARCHIVE_BYTES"])
+def test_a_huge_page_or_download_is_refused(index, monkeypatch, limit):
+    monkeypatch.setattr(releases, limit, 50)
+    index.publish("my-app", "my_app-1.0.tar.gz", tar_gz(MEMBERS))
+    with pytest.raises(InputError, match="over the limit"):
+        fetch()
 
 
 @pytest.mark.parametrize("form", ["up", "absolute", "through a link", "long"])

@@ -73,10 +73,9 @@ def probe(config: SandboxConfig, tier: Tier, slot: Slot, protected: tuple[Path, 
         (slot.repo / "probe.py").write_text(f"TRIES = {[attempt for _, attempt in tries]!a}{_SCRIPT}")
         (slot.repo / "probe.py").chmod(0o644)
         command, env = '"$PYTHON" -I -S probe.py </dev/null', {"PYTHON": str(own_interpreter())}
+        shell = HostShell(config, tier, slot, lambda: make_view(None, protected))
         try:
-            output = (
-                HostShell(config, tier, slot, lambda: make_view(None, protected)).run(command, 120, env, 4000).output
-            )
+            output = shell.run(command, 120, env, 4000).output
         except Fault as fault:
             return str(fault).removeprefix("The sandbox could not start a command: ")
     lines = output.splitlines()
