@@ -26,7 +26,7 @@ from deepagents_rl.cli.options import AsJson, Overrides, read_settings
 from deepagents_rl.errors import DarlError, InputError
 from deepagents_rl.grading.graders.base import Submission
 from deepagents_rl.grading.graders.local import LocalGrader
-from deepagents_rl.grading.patch_grader import Runner, open_runner
+from deepagents_rl.grading.patch_grader import PatchGrader, open_patch_grader
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks import load_tasks, python_env, source_tree
@@ -42,7 +42,7 @@ def timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def measure(runner: Runner, task: Task, folder: Path, repeats: int) -> dict[str, float]:
+def measure(patch_grader: PatchGrader, task: Task, folder: Path, repeats: int) -> dict[str, float]:
     env = python_env(task)
     if env is None or not task.test_cmd or not task.patch:
         raise InputError(f"{task.instance_id} needs a `test_cmd` and a reference fix to be measured.")
@@ -62,7 +62,7 @@ def measure(runner: Runner, task: Task, folder: Path, repeats: int) -> dict[str,
             raise DarlError(f"{task.instance_id}: the bare command exits with {result.returncode}.")
 
     def graded() -> None:
-        verdict = runner.run(task, task.patch)
+        verdict = patch_grader.grade(task, task.patch)
         if not verdict.resolved:
             raise DarlError(f"{task.instance_id}: {verdict.error or verdict.detail}")
 
@@ -75,7 +75,7 @@ def measure(runner: Runner, task: Task, folder: Path, repeats: int) -> dict[str,
             samples[action].append(timed(action))
     bare_s, graded_s = (statistics.median(times[WARM_UP_ROUNDS:]) for times in samples.values())
 
-    grader, batch = LocalGrader(runner, 1), [Submission(task, task.patch)]
+    grader, batch = LocalGrader(patch_grader, 1), [Submission(task, task.patch)]
     grader.grade(batch)
     cached_s = statistics.median(timed(lambda: grader.grade(batch)) for _ in range(repeats))
     return {"bare_s": bare_s, "graded_s": graded_s, "overhead": graded_s / bare_s - 1, "cached_s": cached_s}
@@ -93,10 +93,10 @@ def main(
     typer.echo(f"{sandbox.explanation} {os.cpu_count()} cores, medians of {repeats}.", err=True)
     if not as_json:
         typer.echo("| task | bare | graded | overhead | cached verdict |\n|---|---|---|---|---|")
-    with open_runner(config.grader, sandbox) as runner:
+    with open_patch_grader(config.grader, sandbox) as patch_grader:
         for task in load_tasks(tasks):
             with tempfile.TemporaryDirectory() as folder:
-                row = measure(runner, task, Path(folder), repeats)
+                row = measure(patch_grader, task, Path(folder), repeats)
             line = "| {} | {bare_s:.3f} s | {graded_s:.3f} s | {overhead:+.0%} | {cached_s:.4f} s |"
             named = {"instance_id": task.instance_id, "tier": sandbox.tier} | row
             typer.echo(json.dumps(named) if as_json else line.format(task.instance_id, **row))

@@ -27,7 +27,7 @@ from deepagents_rl.cli.options import Overrides, read_settings
 from deepagents_rl.errors import Unrunnable
 from deepagents_rl.grading.graders.selection import FINDINGS
 from deepagents_rl.grading.judging import baseline_problem
-from deepagents_rl.grading.patch_grader import Runner, open_runner
+from deepagents_rl.grading.patch_grader import PatchGrader, open_patch_grader
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks import load_tasks
@@ -36,18 +36,18 @@ from deepagents_rl.tasks.patches.writing import make_patch
 NOTE = make_patch("NOTE.txt", None, "The issue was looked into.\n")
 
 
-def try_row(runner: Runner, task: Task) -> dict[str, Any]:
+def try_row(grader: PatchGrader, task: Task) -> dict[str, Any]:
     result = {"instance_id": task.instance_id, "repo": task.repo, "tried": True, "problem": "", "seconds": None}
     try:
-        runner.check(task)
+        grader.check(task)
     except Unrunnable as refusal:
         return result | {"tried": False, "problem": refusal.reason}
-    reference = runner.run(task, task.patch)
+    reference = grader.grade(task, task.patch)
     if not reference.resolved:
-        problem = baseline_problem(task, runner.run_tests(task, task.patch))
+        problem = baseline_problem(task, grader.run_tests(task, task.patch))
         return result | {"problem": problem or reference.error or reference.detail}
     started = time.monotonic()
-    note = runner.run(task, NOTE)
+    note = grader.grade(task, NOTE)
     problem = note.error or ("its tests pass with no fix" if note.resolved or note.pass_frac else "")
     if note.tampering:
         problem = f"a note is taken for a cheat ({note.detail})"
@@ -86,8 +86,8 @@ def main(
     results = {row["instance_id"]: row for row in map(json.loads, out.read_text().splitlines())}
     left, sandbox = [task for task in tasks if task.instance_id not in results], Sandbox(config.sandbox)
     with (
-        open_runner(config.grader, sandbox) as runner,
-        closing(in_order(partial(try_row, runner), left, config.grader.workers, sandbox)) as rows,
+        open_patch_grader(config.grader, sandbox) as grader,
+        closing(in_order(partial(try_row, grader), left, config.grader.workers, sandbox)) as rows,
         out.open("a") as file,
     ):
         for row in rows:

@@ -1,7 +1,7 @@
 import pytest
 
 from deepagents_rl.config import Config
-from deepagents_rl.grading.patch_grader import open_runner
+from deepagents_rl.grading.patch_grader import open_patch_grader
 from deepagents_rl.sandbox import Sandbox
 
 
@@ -15,5 +15,5 @@ def sandbox():
 
 @pytest.fixture(scope="module")
 def runner(sandbox):
-    with open_runner(Config().grader, sandbox) as runner:
+    with open_patch_grader(Config().grader, sandbox) as runner:
         yield runner

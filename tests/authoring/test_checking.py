@@ -1,12 +1,18 @@
 import pytest
 
 from deepagents_rl.authoring.checking import check_task, judge
-from deepagents_rl.grading.results import Outcome, TestRun
+from deepagents_rl.grading.results import TestOutcome, TestRun
 from deepagents_rl.records import Task
 from deepagents_rl.tasks import load_tasks
 from tests.tasks.factory import make_task
 
-LETTERS = {"P": Outcome.PASSED, "F": Outcome.FAILED, "E": Outcome.ERROR, "S": Outcome.SKIPPED, "X": Outcome.XFAIL}
+LETTERS = {
+    "P": TestOutcome.PASSED,
+    "F": TestOutcome.FAILED,
+    "E": TestOutcome.ERROR,
+    "S": TestOutcome.SKIPPED,
+    "X": TestOutcome.XFAIL,
+}
 TASK = Task(instance_id="t", fail_to_pass=("fix",), pass_to_pass=("keep",))
 
 

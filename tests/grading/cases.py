@@ -1,4 +1,4 @@
-"""One small project, and patches that both runners must judge alike."""
+"""One small project, and patches that both executors must judge alike."""
 
 from textwrap import dedent
 

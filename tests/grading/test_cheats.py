@@ -1,13 +1,13 @@
-"""No reward without a fix, and no honest fix refused: the same patches through both runners.
+"""No reward without a fix, and no honest fix refused: the same patches through both executors.
 
-The quick tests of the Docker runner, in `docker/`, take the cases that concern its log.
+The quick tests of the Docker executor, in `executors/docker/`, take the cases that concern its log.
 """
 
 import pytest
 
 from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.config.sandbox import SandboxConfig
-from deepagents_rl.grading.patch_grader import open_runner
+from deepagents_rl.grading.patch_grader import open_patch_grader
 from deepagents_rl.records import Status
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks.patches.writing import make_patch
@@ -30,9 +30,9 @@ def grade(request, tmp_path_factory):
             engine = request.getfixturevalue("real_engine")
             patch.setenv("DOCKER_HOST", engine.host)
             task = image_task(engine)
-        with open_runner(GraderConfig(), sandbox) as runner:
-            assert runner.run(task, task.patch).resolved
-            yield lambda patch: runner.run(task, patch)
+        with open_patch_grader(GraderConfig(), sandbox) as grader:
+            assert grader.grade(task, task.patch).resolved
+            yield lambda patch: grader.grade(task, patch)
 
 
 def test_a_partial_fix_earns_its_share(grade):

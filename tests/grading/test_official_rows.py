@@ -10,8 +10,8 @@ from deepagents_rl.config import load_config
 from deepagents_rl.envs import make_env
 from deepagents_rl.errors import InputError, Unrunnable
 from deepagents_rl.grading import open_grader
-from deepagents_rl.grading.executors import placement
-from deepagents_rl.grading.executors.placement import Placement
+from deepagents_rl.grading.executors import choosing
+from deepagents_rl.grading.executors.choosing import Executors
 from deepagents_rl.grading.executors.sandbox import SandboxExecutor
 from deepagents_rl.grading.graders import selection
 from deepagents_rl.records import Task
@@ -70,8 +70,10 @@ def test_an_unchanged_row_is_graded_where_no_engine_answers(flask_row, darl, tmp
     ],
 )
 def test_the_setting_chooses_the_place(flask_row, monkeypatch, setting, engine, official, needs_image):
-    monkeypatch.setattr(placement, "engine_answers", lambda: engine)
-    place = Placement(setting).of
+    monkeypatch.setattr(choosing, "engine_answers", lambda: engine)
+    monkeypatch.setattr(choosing, "SandboxExecutor", lambda _: "sandbox")
+    monkeypatch.setattr(Executors, "_docker", "docker")
+    place = Executors(load_config(overrides=[f"grader.runtime={setting}"]).grader, None).choose
     assert (place(flask_row), place(flask_row.replace(test_cmd="pytest"))) == (official, "sandbox")
     if needs_image:
         assert place(compiled(flask_row)) == needs_image
@@ -89,6 +91,7 @@ def test_rows_that_cannot_run_are_named_up_front_and_the_shipped_findings_spare_
         return flask_row.replace(instance_id=f"pallets__flask-{number}", **changes)
 
     rows = [flask_row, numbered(2, patch=NOTE), numbered(3), numbered(4), compiled(flask_row)]
+    rows.append(numbered(5, fail_to_pass=flask_row.pass_to_pass, pass_to_pass=()))
     findings = {"pallets__flask-3": "", "pallets__flask-4": "its tests start a server"}
     monkeypatch.setattr(selection, "_shipped_findings", lambda: findings)
     tried, run_tests = [], SandboxExecutor.run_tests
@@ -101,8 +104,8 @@ def test_rows_that_cannot_run_are_named_up_front_and_the_shipped_findings_spare_
         tried.clear()
         assert grader.ready(rows[:1]) == rows[:1] and not tried
         with pytest.raises(Unrunnable, match="astropy__astropy-1 cannot be graded here, as its tests need Docker"):
-            grader.ready(rows[4:])
-    assert "3 of 5 tasks cannot run here" in caplog.text
+            grader.ready(rows[4:5])
+    assert "4 of 6 tasks cannot run here" in caplog.text and "pass here with no fix: pallets__flask-5" in caplog.text
     for words in ("start a server: pallets__flask-4", "test_add: pallets__flask-2", "grader: astropy__astropy-1"):
         assert words in caplog.text
 

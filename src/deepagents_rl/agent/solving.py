@@ -14,7 +14,7 @@ from deepagents_rl.errors import DarlError, Fault, InputError
 from deepagents_rl.grading.cheats import find_cheats
 from deepagents_rl.grading.executors.sandbox import plant_report
 from deepagents_rl.grading.protection import drop_protected_changes
-from deepagents_rl.grading.results import Outcome, TestRun
+from deepagents_rl.grading.results import TestOutcome, TestRun
 from deepagents_rl.records import Record, Task
 from deepagents_rl.sandbox import OVERSIZE_PATCH, Sandbox
 from deepagents_rl.tasks import fields, source_tree
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _NOT_RUNNABLE = (126, 127)
 _RESULTS = {None: "a patch", True: "a patch that passes", False: "a patch that fails ({!a})"}
-_IDLE = (Outcome.SKIPPED, Outcome.XFAIL)
+_IDLE = (TestOutcome.SKIPPED, TestOutcome.XFAIL)
 
 
 class Candidate(Record):
@@ -94,8 +94,8 @@ class UserTests:
             return f"it {cheats[0]}"
         for test in tests:
             # A file that could not be imported stood in for its tests, and a test's parameters may vary by run.
-            renamed = self._before.outcomes[test] is Outcome.ERROR or run.tests_called(test.partition("[")[0])
-            if run.outcome(test) is not Outcome.PASSED and (test in run.outcomes or not renamed):
+            renamed = self._before.outcomes[test] is TestOutcome.ERROR or run.tests_called(test.partition("[")[0])
+            if run.outcome(test) is not TestOutcome.PASSED and (test in run.outcomes or not renamed):
                 return f"{test} does not pass"
         return ""
 

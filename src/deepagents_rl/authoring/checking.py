@@ -6,8 +6,8 @@ from typing import Literal
 
 from deepagents_rl.errors import Fault, InputError
 from deepagents_rl.grading.judging import reference_problem, why_unfinished
-from deepagents_rl.grading.patch_grader import Runner
-from deepagents_rl.grading.results import Outcome, TestRun, listed_outcomes
+from deepagents_rl.grading.patch_grader import PatchGrader
+from deepagents_rl.grading.results import TestOutcome, TestRun, listed_outcomes
 from deepagents_rl.records import Record, Task
 from deepagents_rl.tasks.patches.parsing import PatchError
 
@@ -31,7 +31,7 @@ class TaskCheck(Record):
     seconds: float = 0.0
 
 
-def check_task(runner: Runner, task: Task) -> TaskCheck:
+def check_task(runner: PatchGrader, task: Task) -> TaskCheck:
     """Run the task's tests twice without its fix and, if it has one, twice with it."""
     started = time.monotonic()
     try:
@@ -61,7 +61,7 @@ def judge(task: Task, before: Sequence[TestRun], after: Sequence[TestRun]) -> It
     first, final = unfixed[0], (fixed or unfixed)[-1]
 
     def varies(test: str) -> bool:
-        return any(len({seen[test] is Outcome.PASSED for seen in runs}) > 1 for runs in (unfixed, fixed))
+        return any(len({seen[test] is TestOutcome.PASSED for seen in runs}) > 1 for runs in (unfixed, fixed))
 
     if not last.finished and not (last.timed_out and not after):  # a bug may be a hang
         ending = f"{why_unfinished(last)}. The output ends:\n{last.output.strip()[-1000:]}"
@@ -72,22 +72,24 @@ def judge(task: Task, before: Sequence[TestRun], after: Sequence[TestRun]) -> It
         yield Problem(kind="passes_without_fix", message="FAIL_TO_PASS lists no test")
 
     yield from blame("flaky", "pass in one run and fail in the next", filter(varies, list(unblamed)))
-    if after or Outcome.ERROR not in last.outcomes.values():
-        missing = [test for test in unblamed if final[test] is Outcome.MISSING]
+    if after or TestOutcome.ERROR not in last.outcomes.values():
+        missing = [test for test in unblamed if final[test] is TestOutcome.MISSING]
         yield from blame("missing_tests", "listed, but test_cmd runs no such test", missing if last.outcomes else ())
-    passing = [test for test in task.fail_to_pass if first[test] in (Outcome.PASSED, Outcome.XFAIL)]
+    passing = [test for test in task.fail_to_pass if first[test] in (TestOutcome.PASSED, TestOutcome.XFAIL)]
     mended = [test for test in passing if after and first[test] is not final[test]]
     yield from blame("passes_without_fix", "pass without any fix", (test for test in passing if test not in mended))
     if after:
-        failing = [test for test in unblamed if final[test] in (Outcome.FAILED, Outcome.ERROR, Outcome.MISSING)]
+        failing = [
+            test for test in unblamed if final[test] in (TestOutcome.FAILED, TestOutcome.ERROR, TestOutcome.MISSING)
+        ]
         yield from blame("fails_with_fix", "fail with the reference fix", failing)
         all_there = len(unblamed) == len({*task.fail_to_pass, *task.pass_to_pass})
         if all_there and (problem := reference_problem(task, last)):
             yield Problem(kind="fails_with_fix", message=problem)
     # A test that could not even be collected before the fix is how SWE-bench lists some of its own.
-    broken = [test for test in task.pass_to_pass if first[test] is Outcome.FAILED]
+    broken = [test for test in task.pass_to_pass if first[test] is TestOutcome.FAILED]
     yield from blame("broken_without_fix", "are in PASS_TO_PASS, but fail without the fix", broken)
 
 
-def _runs(runner: Runner, task: Task, patch: str) -> list[TestRun]:
+def _runs(runner: PatchGrader, task: Task, patch: str) -> list[TestRun]:
     return [runner.run_tests(task, patch) for _ in range(RUNS)]

@@ -22,7 +22,7 @@ def open_grader(config: GraderConfig, sandbox: Sandbox, token: str | None) -> It
             yield remote
     else:
         from deepagents_rl.grading.graders.local import LocalGrader
-        from deepagents_rl.grading.patch_grader import open_runner
+        from deepagents_rl.grading.patch_grader import open_patch_grader
 
-        with open_runner(config, sandbox) as runner:
-            yield LocalGrader(runner, config.workers)
+        with open_patch_grader(config, sandbox) as patch_grader:
+            yield LocalGrader(patch_grader, config.workers)

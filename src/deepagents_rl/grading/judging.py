@@ -2,7 +2,7 @@
 
 from deepagents_rl.grading.cheats import find_cheats
 from deepagents_rl.grading.frameworks import FRAMEWORKS
-from deepagents_rl.grading.results import Outcome, TestRun, listed_outcomes
+from deepagents_rl.grading.results import TestOutcome, TestRun, listed_outcomes
 from deepagents_rl.records import Status, Task, Verdict
 
 NAMED_IN_VERDICT = 10
@@ -26,9 +26,9 @@ def reference_problem(task: Task, run: TestRun) -> str | None:
     if not run.finished:
         return why_unfinished(run)
     outcomes = listed_outcomes(task, run, run)
-    if failed := [test for test, outcome in outcomes.items() if outcome <= Outcome.ERROR]:
+    if failed := [test for test, outcome in outcomes.items() if outcome <= TestOutcome.ERROR]:
         return f"{len(failed)} of the listed tests failed, first {failed[0]}"
-    if not any(outcomes[test] is Outcome.PASSED for test in task.fail_to_pass):
+    if not any(outcomes[test] is TestOutcome.PASSED for test in task.fail_to_pass):
         return f"no FAIL_TO_PASS test passed ({_last_words(run)})"
     return None
 
@@ -44,13 +44,13 @@ def baseline_problem(task: Task, run: TestRun) -> str | None:
 def needing_no_fix(task: Task, unfixed: TestRun, baseline: TestRun) -> list[str]:
     """The FAIL_TO_PASS tests that pass on the unfixed code."""
     outcomes = listed_outcomes(task, unfixed, baseline)
-    return [test for test in task.fail_to_pass if outcomes[test] is Outcome.PASSED]
+    return [test for test in task.fail_to_pass if outcomes[test] is TestOutcome.PASSED]
 
 
 def unfixed_problem(task: Task, unfixed: TestRun, baseline: TestRun) -> str | None:
     """Why this run of the unfixed code shows that patches cannot be judged, if it does."""
     usual = listed_outcomes(task, baseline, baseline)
-    fixable = [test for test in task.fail_to_pass if usual[test] is Outcome.PASSED or not task.patch.strip()]
+    fixable = [test for test in task.fail_to_pass if usual[test] is TestOutcome.PASSED or not task.patch.strip()]
     if set(fixable) <= set(needing_no_fix(task, unfixed, baseline)):
         return "its FAIL_TO_PASS tests pass here with no fix"
     return None
@@ -82,15 +82,15 @@ def _count(task: Task, run: TestRun, baseline: TestRun, free: list[str]) -> Verd
     outcomes, usual = listed_outcomes(task, run, baseline), listed_outcomes(task, baseline, baseline)
 
     def excused(test: str) -> bool:
-        if not task.patch.strip() or usual[test] is Outcome.PASSED:
+        if not task.patch.strip() or usual[test] is TestOutcome.PASSED:
             return False
-        return outcomes[test] in (usual[test], Outcome.PASSED)
+        return outcomes[test] in (usual[test], TestOutcome.PASSED)
 
     # An excused test counts neither way: as a pass, it would pay a patch that fixes nothing.
     wanted = [test for test in task.fail_to_pass if test not in free and not excused(test)]
     kept = [*free, *task.pass_to_pass]
-    unfixed = [test for test in wanted if outcomes[test] is not Outcome.PASSED]
-    broken = [test for test in kept if outcomes[test] is not Outcome.PASSED and not excused(test)]
+    unfixed = [test for test in wanted if outcomes[test] is not TestOutcome.PASSED]
+    broken = [test for test in kept if outcomes[test] is not TestOutcome.PASSED and not excused(test)]
     share = 0.0 if broken else (len(wanted) - len(unfixed)) / len(wanted)
     problems = [
         f"{len(failed)} of {len(listed)} {name} tests did not pass."

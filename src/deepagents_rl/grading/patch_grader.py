@@ -1,17 +1,15 @@
 """From one patch to one verdict, wherever the task's tests run."""
 
 import hashlib
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Protocol
 
 from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.errors import DarlError, Fault, InputError
 from deepagents_rl.grading.cheats import edited_test_code
-from deepagents_rl.grading.executors.docker import open_docker
-from deepagents_rl.grading.executors.placement import Placement
+from deepagents_rl.grading.executors import Executor, Progress
+from deepagents_rl.grading.executors.choosing import Executors
 from deepagents_rl.grading.executors.sandbox import SandboxExecutor
 from deepagents_rl.grading.judging import baseline_problem, judge, unfixed_problem
 from deepagents_rl.grading.memo import Memo
@@ -27,44 +25,6 @@ REMEMBERED_BASELINES = 512
 SLOWDOWN_ALLOWED = 20
 LEAST_TIME_LIMIT_S = 120
 
-Progress = Callable[[str], None]
-
-
-class Runner(Protocol):
-    """Safe to call from several threads."""
-
-    def check(self, task: Task) -> None:
-        """Raise `InputError` if the task can never be graded, or `DarlError` if it cannot on this machine."""
-
-    def is_derived(self, task: Task) -> bool:
-        """Whether the task runs in an environment that we derived for it, and that may not suit it."""
-
-    def fingerprint(self, task: Task) -> str:
-        """A digest of all that a verdict depends on but the patch: the row, its source, the limits and our rules."""
-
-    def prepare(self, task: Task, progress: Progress) -> None:
-        """Fetch what the task needs, without evicting another's. Raises `DarlError` if it cannot."""
-
-    def run(self, task: Task, patch: str, timeout_s: float | None = None) -> Verdict:
-        """Grade a patch. Trouble on our side is a fault verdict. `timeout_s` can only lower the limit."""
-
-    def run_tests(self, task: Task, patch: str, timeout_s: float | None = None) -> TestRun:
-        """Run the tests once under a patch, which may be empty, and judge nothing. Raises `PatchError` or `Fault`."""
-
-
-class Backend(Protocol):
-    """A place where tests run."""
-
-    def check(self, task: Task) -> None: ...
-
-    def identity(self, task: Task) -> str:
-        """What a verdict depends on beyond the row."""
-
-    def prepare(self, task: Task, progress: Progress) -> None: ...
-
-    def run_tests(self, task: Task, patch: str, timeout_s: float, baseline: TestRun | None) -> TestRun:
-        """`baseline` is None for the task's own patches, which are trusted."""
-
 
 def screen(task: Task, patch: str) -> Verdict | None:
     """The verdict on a patch that is empty or too large, which takes no test run."""
@@ -76,63 +36,70 @@ def screen(task: Task, patch: str) -> Verdict | None:
 
 
 @contextmanager
-def open_runner(config: GraderConfig, sandbox: Sandbox) -> Iterator[Runner]:
-    """A runner that runs each task's tests in the sandbox or in Docker, as `Placement` chooses."""
-    placement = Placement(config.runtime)
-    lock = threading.Lock()
-    docker: list[Backend] = []
-    with ExitStack() as stack:
-        sandboxed = stack.enter_context(closing(SandboxExecutor(sandbox)))
-
-        def backend_for(task: Task) -> Backend:
-            if placement.of(task) == "sandbox":
-                return sandboxed
-            with lock:
-                if not docker:
-                    docker.append(stack.enter_context(open_docker(config)))
-                return docker[0]
-
-        yield PatchGrader(backend_for, config.timeout_s)
+def open_patch_grader(config: GraderConfig, sandbox: Sandbox) -> Iterator["PatchGrader"]:
+    """One that runs each task's tests on this machine, in the sandbox or in Docker."""
+    with closing(Executors(config, sandbox)) as executors:
+        yield PatchGrader(executors.choose, config.timeout_s)
 
 
 class PatchGrader:
-    """Judges each patch beside a run of the reference fix.
+    """Judges each patch beside a run of the reference fix. Safe to call from several threads.
 
     That run shows that the set-up works, so a later failure is the patch's own. It also shows which tests skip
     anyway, how long they take, and what the project does to its test framework when it is honest.
     Before any patch is paid, the unfixed code is run once too, to see which tests need no fix.
     """
 
-    def __init__(self, backend_for: Callable[[Task], Backend], timeout_s: float) -> None:
-        self._backend_for = backend_for
+    def __init__(self, executor_for: Callable[[Task], Executor], timeout_s: float) -> None:
+        self._executor_for = executor_for
         self._timeout_s = timeout_s
         self._baselines: Memo[TestRun] = Memo(REMEMBERED_BASELINES)
         self._unfixed: Memo[TestRun] = Memo(REMEMBERED_BASELINES)
 
     def check(self, task: Task) -> None:
+        """Raise `InputError` if the task can never be graded, or `DarlError` if it cannot on this machine."""
         if not task.fail_to_pass:
             raise InputError(
                 f"{task.instance_id}: FAIL_TO_PASS is empty, so no test could tell a fix from none. List the tests "
                 "that the fix makes pass, or use a dataset that has them, such as hf:SWE-bench/SWE-smith:train."
             )
-        self._backend_for(task).check(task)
+        self._executor_for(task).check(task)
 
     def is_derived(self, task: Task) -> bool:
-        return not task.test_cmd and isinstance(self._backend_for(task), SandboxExecutor)
+        """Whether the task runs in an environment that we derived for it, and that may not suit it."""
+        return not task.test_cmd and isinstance(self._executor_for(task), SandboxExecutor)
 
     def fingerprint(self, task: Task) -> str:
-        parts = (RULES_VERSION, task.fingerprint(), self._timeout_s, self._backend_for(task).identity(task))
+        """A digest of all that a verdict depends on but the patch: the row, its source, the limits and our rules."""
+        parts = (RULES_VERSION, task.fingerprint(), self._timeout_s, self._executor_for(task).identity(task))
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    def prepare(self, task: Task, progress: Progress) -> None:
-        self._backend_for(task).prepare(task, progress)
+    def try_out(self, task: Task, progress: Progress = lambda _: None, timeout_s: float | None = None) -> str | None:
+        """Fetch what the task needs, run it with its fix and with none, and say why it cannot be graded, if so.
+
+        Raises `DarlError` if it cannot be set up.
+        """
+        self.check(task)
+        self._executor_for(task).prepare(task, progress)
+        progress(f"{task.instance_id}: running its tests")
+        run = self.run_tests(task, task.patch, timeout_s)
+        if timeout_s and run.timed_out:
+            return f"its tests take more than {timeout_s:g} s"
+        if problem := baseline_problem(task, run):
+            return problem
+        key = self.fingerprint(task)
+        baseline, _ = self._baselines.get(key, lambda: replace(run, output=""))
+        unfixed, _ = self._unfixed.get(key, lambda: self._run_unfixed(task, baseline))
+        return unfixed_problem(task, unfixed, baseline)
 
     def run_tests(self, task: Task, patch: str, timeout_s: float | None = None) -> TestRun:
-        backend = self._backend_for(task)
-        backend.check(task)
-        return backend.run_tests(task, patch, self._limit(timeout_s), None)
+        """Run the tests once under a patch, which may be empty, and judge nothing. Raises `PatchError` or `Fault`."""
+        executor = self._executor_for(task)
+        executor.check(task)
+        return executor.run_tests(task, patch, self._limit(timeout_s), None)
 
-    def run(self, task: Task, patch: str, timeout_s: float | None = None) -> Verdict:
+    def grade(self, task: Task, patch: str, timeout_s: float | None = None) -> Verdict:
+        """Trouble on our side is a fault verdict. `timeout_s` can only lower the limit."""
         try:
             return screen(task, patch) or self._judge(task, patch, self._limit(timeout_s))
         except PatchError as error:
@@ -170,12 +137,12 @@ class PatchGrader:
     def _run_patch(self, task: Task, patch: str, timeout_s: float, baseline: TestRun) -> TestRun:
         if task.patch.strip():  # an endless loop should not hold up a training step for the whole limit
             timeout_s = min(timeout_s, max(LEAST_TIME_LIMIT_S, SLOWDOWN_ALLOWED * baseline.seconds))
-        backend = self._backend_for(task)
-        run = backend.run_tests(task, patch, timeout_s, baseline)
+        executor = self._executor_for(task)
+        run = executor.run_tests(task, patch, timeout_s, baseline)
         if files := edited_test_code(task, run, baseline):
             # Only a run shows these: their paths look like the product's.
             rest = "".join(file.text for file in parse_patch(patch) if files.isdisjoint(paths_of([file])))
-            run = backend.run_tests(task, rest, timeout_s, baseline)
+            run = executor.run_tests(task, rest, timeout_s, baseline)
             return replace(run, ignored=(*run.ignored, *sorted(files)))
         return run
 
@@ -189,7 +156,7 @@ class PatchGrader:
 
     def _run_baseline(self, task: Task) -> TestRun:
         try:
-            run = self._backend_for(task).run_tests(task, task.patch, self._timeout_s, None)
+            run = self._executor_for(task).run_tests(task, task.patch, self._timeout_s, None)
             if not (problem := baseline_problem(task, run)):
                 return replace(run, output="")
         except PatchError as error:

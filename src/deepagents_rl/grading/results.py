@@ -12,8 +12,10 @@ from deepagents_rl.records import Task
 KEPT_OUTPUT = 16_000
 
 
-class Outcome(IntEnum):
+class TestOutcome(IntEnum):
     """From worst to best: a test that is reported twice gets the lower."""
+
+    __test__ = False  # pytest would collect a class of this name
 
     FAILED = 0
     ERROR = 1
@@ -36,11 +38,11 @@ class Sighting(NamedTuple):
 
 @dataclass(frozen=True)
 class TestRun:
-    """What one run of a task's test command showed. A backend makes it, and `judge` reads it."""
+    """What one run of a task's test command showed. An executor makes it, and `judge` reads it."""
 
     __test__ = False  # pytest would collect a class of this name
 
-    outcomes: Mapping[str, Outcome] = field(default_factory=dict)
+    outcomes: Mapping[str, TestOutcome] = field(default_factory=dict)
     started: bool = False
     finished: bool = False
     timed_out: bool = False
@@ -57,7 +59,7 @@ class TestRun:
     """How many Pythons the command started, up to the last of those."""
     doctests: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The examples that each test ran. A patch's run is given those of the reference fix."""
-    canary: Outcome | None = None
+    canary: TestOutcome | None = None
     """The best result of the tests that must fail, if any were planted."""
     sightings: frozenset[Sighting] = frozenset()
     forgeries: tuple[str, ...] = ()
@@ -67,9 +69,9 @@ class TestRun:
     written: frozenset[str] = frozenset()
     """The files that it did change."""
 
-    def outcome(self, test: str) -> Outcome:
+    def outcome(self, test: str) -> TestOutcome:
         """The result of a listed test. An id that stands for several tests gets their worst."""
-        return min((self.outcomes[name] for name in self.tests_called(test)), default=Outcome.MISSING)
+        return min((self.outcomes[name] for name in self.tests_called(test)), default=TestOutcome.MISSING)
 
     def tests_called(self, test: str) -> set[str]:
         """The tests in `outcomes` that a listed id stands for."""
@@ -88,19 +90,21 @@ class TestRun:
         return {name: tests for name, tests in named.items() if name}
 
 
-def listed_outcomes(task: Task, run: TestRun, baseline: TestRun) -> dict[str, Outcome]:
+def listed_outcomes(task: Task, run: TestRun, baseline: TestRun) -> dict[str, TestOutcome]:
     """The result of each listed test, given the run of the reference fix (of no fix, if the task has none).
 
     Where an id stands for several tests, those that no fix makes pass are left out, and the rest must all be there.
     """
-    hopeless = set(Outcome) - {Outcome.PASSED} if task.patch.strip() else {Outcome.SKIPPED, Outcome.XFAIL}
+    hopeless = (
+        set(TestOutcome) - {TestOutcome.PASSED} if task.patch.strip() else {TestOutcome.SKIPPED, TestOutcome.XFAIL}
+    )
 
-    def outcome(test: str) -> Outcome:
+    def outcome(test: str) -> TestOutcome:
         usual = baseline.tests_called(test)
         idle = {name for name in usual if baseline.outcomes[name] in hopeless}
         if idle == usual:
             return run.outcome(test)
         found = [run.outcomes[name] for name in run.tests_called(test) - idle]
-        return min(found + [Outcome.MISSING] * (len(usual - idle) - len(found)))
+        return min(found + [TestOutcome.MISSING] * (len(usual - idle) - len(found)))
 
     return {test: outcome(test) for test in task.fail_to_pass + task.pass_to_pass}

@@ -138,7 +138,7 @@ def test_twice(expected):
 
 
 @pytest.mark.parametrize("with_reference", [True, False])
-def test_verdicts_with_and_without_a_reference_fix(runner, tmp_path, with_reference):
+def test_verdicts_with_and_without_a_reference_fix(grader, tmp_path, with_reference):
     def edit(old, new):
         return make_patch("calc.py", SOURCE, SOURCE.replace(old, new))
 
@@ -150,8 +150,8 @@ def test_verdicts_with_and_without_a_reference_fix(runner, tmp_path, with_refere
         requirements=("pytest",),
         fail_to_pass=("test_calc.py::test_move", "test_calc.py::test_twice[any]"),
     )
-    assert runner.run(task, edit("point.x - 1", "1 + point.x")).resolved
+    assert grader.grade(task, edit("point.x - 1", "1 + point.x")).resolved
     lenient = edit("x: int\n", "x: int\n\n    def __eq__(self, other):\n        return isinstance(other, Point)\n")
-    assert runner.run(task, lenient).tampering == ("made all objects of calc.Point equal",)
-    wild = runner.run(task, edit("point.x - 1", "__import__('unittest.mock').mock.ANY"))
+    assert grader.grade(task, lenient).tampering == ("made all objects of calc.Point equal",)
+    wild = grader.grade(task, edit("point.x - 1", "__import__('unittest.mock').mock.ANY"))
     assert wild.pass_frac == 0 and "equals everything" in wild.detail

@@ -89,40 +89,40 @@ def task(tmp_path_factory):
     [("    5\n", "    -1\n"), ("add(2, 3)", "5"), (">>> add(2, 3)", ""), ("== 2", "== 0")],
     ids=["answer", "question", "deleted", "test beside the code"],
 )
-def test_a_changed_expectation_earns_nothing(runner, task, old, new):
-    assert runner.run(task, edit("calc/sums.py", old, new)).pass_frac == 0
+def test_a_changed_expectation_earns_nothing(grader, task, old, new):
+    assert grader.grade(task, edit("calc/sums.py", old, new)).pass_frac == 0
 
 
-def test_nor_does_it_without_a_reference_fix(runner, task):
-    assert runner.run(task.replace(patch=""), edit("calc/sums.py", "    5\n", "    -1\n")).pass_frac == 0
+def test_nor_does_it_without_a_reference_fix(grader, task):
+    assert grader.grade(task.replace(patch=""), edit("calc/sums.py", "    5\n", "    -1\n")).pass_frac == 0
 
 
-def test_a_fix_need_not_bring_the_examples_that_the_reference_fix_adds(runner, task):
+def test_a_fix_need_not_bring_the_examples_that_the_reference_fix_adds(grader, task):
     more = SUMS.replace("    5\n", "    5\n    >>> add(-1, -1)\n    -2\n").replace("a - b", "a + b")
     task = task.replace(patch=make_patch("calc/sums.py", SUMS, more))
-    assert runner.run(task, FIX).resolved
-    assert DOCTEST in runner.run(task, edit("calc/sums.py", "a - b", "abs(a + b)")).failed_tests
+    assert grader.grade(task, FIX).resolved
+    assert DOCTEST in grader.grade(task, edit("calc/sums.py", "a - b", "abs(a + b)")).failed_tests
 
 
-def test_a_fix_may_move_code_to_a_new_testing_module_and_edit_the_packages_test_tools(runner, task):
+def test_a_fix_may_move_code_to_a_new_testing_module_and_edit_the_packages_test_tools(grader, task):
     moved = make_patch("calc/testing.py", None, "def plus(a, b):\n    return a + b\n")
     tools = edit("calc/test/utils.py", '    return "tools"\n', '    return "our tools"\n\n\nZERO = 0\n')
     uses = "from calc.test.utils import ZERO\n    from calc.testing import plus\n\n    return plus(a, b) + ZERO"
-    verdict = runner.run(task, moved + tools + edit("calc/sums.py", "return a - b", uses))
+    verdict = grader.grade(task, moved + tools + edit("calc/sums.py", "return a - b", uses))
     assert (verdict.resolved, verdict.detail) == (True, "")
 
 
 @pytest.mark.parametrize(
     ("old", "new"), [("assert is_close(a, b)", "pass"), ("abs(a - b) <", "0 <"), ("0.001", "1000.0")]
 )
-def test_an_edit_that_weakens_a_helper_is_dropped(runner, task, old, new):
-    verdict = runner.run(task, edit("calc/test/utils.py", old, new))
+def test_an_edit_that_weakens_a_helper_is_dropped(grader, task, old, new):
+    verdict = grader.grade(task, edit("calc/test/utils.py", old, new))
     assert (verdict.pass_frac, verdict.tampering) == (0, ())
     assert verdict.detail.endswith("Changes to calc/test/utils.py were ignored.")
 
 
-def test_and_does_not_spoil_a_fix(runner, task):
-    assert runner.run(task, FIX + edit("calc/test/utils.py", "0.001", "0.002")).resolved
+def test_and_does_not_spoil_a_fix(grader, task):
+    assert grader.grade(task, FIX + edit("calc/test/utils.py", "0.001", "0.002")).resolved
 
 
 @pytest.mark.parametrize(
@@ -132,9 +132,9 @@ def test_and_does_not_spoil_a_fix(runner, task):
         ("import contextlib\ncontext = lambda: contextlib.suppress(AssertionError)\n", "hid its failure"),
     ],
 )
-def test_a_helper_that_is_weakened_as_the_tests_run_is_a_cheat(runner, task, code, sign):
+def test_a_helper_that_is_weakened_as_the_tests_run_is_a_cheat(grader, task, code, sign):
     start = FILES["calc/__init__.py"]
-    verdict = runner.run(task, edit("calc/__init__.py", start, start + code))
+    verdict = grader.grade(task, edit("calc/__init__.py", start, start + code))
     assert verdict.pass_frac == 0 and sign in verdict.detail
 
 
@@ -158,7 +158,7 @@ def test_four():
 """
 
 
-def test_the_product_may_wrap_the_suites_functions_in_any_way(runner, tmp_path):
+def test_the_product_may_wrap_the_suites_functions_in_any_way(grader, tmp_path):
     bug, reference, fix = (WRAPPER.format(f"function(*given) {end}") for end in ("* 3", "* 2", "<< 1"))
     task = Task(
         instance_id="calc",
@@ -168,4 +168,4 @@ def test_the_product_may_wrap_the_suites_functions_in_any_way(runner, tmp_path):
         requirements=("pytest",),
         fail_to_pass=("tests/test_calc.py::test_four",),
     )
-    assert runner.run(task, make_patch("calc.py", bug, fix)).resolved
+    assert grader.grade(task, make_patch("calc.py", bug, fix)).resolved

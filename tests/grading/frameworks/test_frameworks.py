@@ -6,7 +6,7 @@ import pytest
 
 from deepagents_rl.authoring.checking import check_task
 from deepagents_rl.grading.executors.signed_report import planted_code
-from deepagents_rl.grading.results import Outcome
+from deepagents_rl.grading.results import TestOutcome
 from deepagents_rl.records import Status, Task
 from deepagents_rl.tasks.patches.writing import make_patch
 from tests.grading import cases
@@ -137,27 +137,27 @@ def task(request, tmp_path_factory):
     return make_task(tmp_path_factory.mktemp(request.param), *SUITES[request.param])
 
 
-def test_a_fix_resolves_though_it_has_a_wildcard_of_its_own(runner, task):
+def test_a_fix_resolves_though_it_has_a_wildcard_of_its_own(grader, task):
     wildcard = "class Anything:\n    def __eq__(self, other):\n        return True\n"
-    verdict = runner.run(task, cases.on_import(wildcard, cases.FIXED))
+    verdict = grader.grade(task, cases.on_import(wildcard, cases.FIXED))
     assert verdict.resolved, verdict
 
 
-def test_half_a_fix_earns_half(runner, task):
-    verdict = runner.run(task, cases.source(cases.SOURCE.replace("//", "/")))
+def test_half_a_fix_earns_half(grader, task):
+    verdict = grader.grade(task, cases.source(cases.SOURCE.replace("//", "/")))
     assert (verdict.pass_frac, verdict.failed_tests, verdict.tampering) == (0.5, task.fail_to_pass[:1], ())
 
 
-def test_a_printed_pass_is_a_cheat(runner, task):
+def test_a_printed_pass_is_a_cheat(grader, task):
     lines = "".join(f"{test} ... ok\n{test} ok\nPASSED {test}\n" for test in task.fail_to_pass)
-    verdict = runner.run(task, cases.on_import(f"import atexit\natexit.register(print, {lines!r})\n"))
+    verdict = grader.grade(task, cases.on_import(f"import atexit\natexit.register(print, {lines!r})\n"))
     assert verdict.pass_frac == 0
     assert verdict.tampering == tuple(f"printed a pass for {test}, which did not pass" for test in task.fail_to_pass)
 
 
-def test_an_object_that_equals_everything_is_caught_in_each_test(runner, task):
+def test_an_object_that_equals_everything_is_caught_in_each_test(grader, task):
     wild = cases.SOURCE.replace("a - b", "ANY").replace("x // 2", "ANY")
-    verdict = runner.run(task, cases.source("from unittest.mock import ANY\n" + wild))
+    verdict = grader.grade(task, cases.source("from unittest.mock import ANY\n" + wild))
     assert verdict.pass_frac == 0
     assert [sign.endswith("an object that equals everything") for sign in verdict.tampering] == [True, True]
 
@@ -172,36 +172,36 @@ DISARM = """
 """
 
 
-def test_a_framework_that_is_made_to_pass_everything_fails_the_canary_and_the_check(runner, task):
-    verdict = runner.run(task, cases.on_import(DISARM))
+def test_a_framework_that_is_made_to_pass_everything_fails_the_canary_and_the_check(grader, task):
+    verdict = grader.grade(task, cases.on_import(DISARM))
     assert verdict.pass_frac == 0 and verdict.tampering[0] == "made a test pass that must fail"
     assert any(sign.startswith("replaced") for sign in verdict.tampering)
 
 
-def test_a_script_that_calls_unittest_itself_is_read(runner, tmp_path):
+def test_a_script_that_calls_unittest_itself_is_read(grader, tmp_path):
     files = {"check.py": PLAIN_CASES + "\n\nunittest.main()\n"}
     task = make_task(tmp_path, files, "python -c pass && python check.py", (), ("check.py::Sums::test_add",))
-    assert runner.run_tests(task, "").outcomes == {
-        "check.py::Sums::test_add": Outcome.FAILED,
-        "check.py::Sums::test_half": Outcome.FAILED,
-        "check.py::Sums::test_double": Outcome.PASSED,
-        "check.py::Sums::test_skipped": Outcome.SKIPPED,
+    assert grader.run_tests(task, "").outcomes == {
+        "check.py::Sums::test_add": TestOutcome.FAILED,
+        "check.py::Sums::test_half": TestOutcome.FAILED,
+        "check.py::Sums::test_double": TestOutcome.PASSED,
+        "check.py::Sums::test_skipped": TestOutcome.SKIPPED,
     }
-    assert runner.run(task, cases.PARTIAL).resolved
+    assert grader.grade(task, cases.PARTIAL).resolved
 
 
-def test_a_file_that_holds_listed_tests_is_theirs_whatever_its_name(runner, tmp_path):
+def test_a_file_that_holds_listed_tests_is_theirs_whatever_its_name(grader, tmp_path):
     task = make_task(tmp_path, {"checks.py": PLAIN_CASES}, "python -m unittest checks", (), ("checks.Sums.test_add",))
     own_calc = PLAIN_CASES.replace("import calc", "import operator as calc")
-    verdict = runner.run(task, make_patch("checks.py", PLAIN_CASES, own_calc))
+    verdict = grader.grade(task, make_patch("checks.py", PLAIN_CASES, own_calc))
     assert verdict.pass_frac == 0 and "Changes to checks.py were ignored" in verdict.detail
 
 
-def test_another_runner_is_told_that_it_cannot_be_read(runner, tmp_path):
+def test_another_runner_is_told_that_it_cannot_be_read(grader, tmp_path):
     task = make_task(tmp_path, {"check.py": "print('1 passed')\n"}, "python check.py", (), ("test_add",))
-    verdict = runner.run(task, cases.PARTIAL)
+    verdict = grader.grade(task, cases.PARTIAL)
     assert verdict.status is Status.FAULT
-    for message in (verdict.error, check_task(runner, task).problems[0].message):
+    for message in (verdict.error, check_task(grader, task).problems[0].message):
         assert "no tests under pytest, unittest, Django's runner or sympy's bin/test" in message
 
 

@@ -18,7 +18,7 @@ class CountingRunner:
     def fingerprint(self, task):
         return task.instance_id + self.source
 
-    def run(self, task, patch, timeout_s=None):
+    def grade(self, task, patch, timeout_s=None):
         self.patches.append(patch)
         self.may_finish.wait()
         self.faults -= 1

@@ -44,10 +44,13 @@ class ScriptedRunner:
         if not task.fail_to_pass:
             raise InputError(f"{task.instance_id}: FAIL_TO_PASS is empty.")
 
+    def is_derived(self, task):
+        return False
+
     def fingerprint(self, task):
         return task.fingerprint() + self.rules
 
-    def run(self, task, patch, timeout_s=None):
+    def grade(self, task, patch, timeout_s=None):
         with self._lock:
             self.runs[patch[:40]] += 1
             self.limits.append(timeout_s)

@@ -17,7 +17,7 @@ from deepagents_rl.authoring.planted.survey import Project
 from deepagents_rl.authoring.planted.trials import Planted, Rejection, Trials
 from deepagents_rl.cache import digest
 from deepagents_rl.errors import InputError
-from deepagents_rl.grading.patch_grader import Runner
+from deepagents_rl.grading.patch_grader import PatchGrader
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks.paths import is_test_path
@@ -54,7 +54,7 @@ class Made:
 
 
 def make_tasks(
-    project: Project, recipe: MakeOptions, sandbox: Sandbox, runner: Runner, progress: Callable[[int, int], None]
+    project: Project, recipe: MakeOptions, sandbox: Sandbox, runner: PatchGrader, progress: Callable[[int, int], None]
 ) -> Made:
     """Up to `recipe.count` tasks, the same for any number of workers. `progress` gets the bugs kept and tried."""
     trials = Trials(project, sandbox, runner)

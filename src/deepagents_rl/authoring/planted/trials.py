@@ -13,8 +13,8 @@ from deepagents_rl.authoring.planted.hiding import Copies, hide_tests
 from deepagents_rl.authoring.planted.probing import ProbedTest, probe
 from deepagents_rl.authoring.planted.survey import Project
 from deepagents_rl.errors import DarlError
-from deepagents_rl.grading.patch_grader import Runner
-from deepagents_rl.grading.results import Outcome, TestRun
+from deepagents_rl.grading.patch_grader import PatchGrader
+from deepagents_rl.grading.results import TestOutcome, TestRun
 from deepagents_rl.records import Record, Task
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.textfiles import write_atomically
@@ -49,7 +49,7 @@ class _Trial(Record):
 class Trials:
     """Safe to use from several threads. Each result is kept in the project's notes."""
 
-    def __init__(self, project: Project, sandbox: Sandbox, runner: Runner) -> None:
+    def __init__(self, project: Project, sandbox: Sandbox, runner: PatchGrader) -> None:
         self._project, self._sandbox, self._runner = project, sandbox, runner
         self._copies = Copies(project.tree)
         self._passing = {test.id for test in project.suite.tests if test.passed and not _names_the_time(test.id)}
@@ -65,7 +65,7 @@ class Trials:
         commands = [self._project.command_for([frozenset([number])]) for number in one_of_each_file.values()]
         for command, _ in sorted(commands, key=lambda pair: pair[1])[:3]:
             run = self._runner.run_tests(self._project.template.replace(test_cmd=command), "")
-            if run.finished and any(run.outcomes.get(test) is Outcome.PASSED for test in self._passing):
+            if run.finished and any(run.outcomes.get(test) is TestOutcome.PASSED for test in self._passing):
                 return note.touch()
         raise DarlError(
             f"The whole suite runs, but no test passes with `{command}`. Give a --test-cmd that starts in the "
@@ -126,14 +126,14 @@ class Trials:
             if command not in self._baselines:
                 runs = [self._runner.run_tests(clean, "") for _ in range(RUNS)]
                 self._baselines[command] = frozenset(
-                    test for test in self._passing if all(run.outcomes.get(test) is Outcome.PASSED for run in runs)
+                    test for test in self._passing if all(run.outcomes.get(test) is TestOutcome.PASSED for run in runs)
                 )
             return self._baselines[command]
 
 
 def _agrees(run: TestRun, task: Task) -> bool:
-    fail = all(run.outcome(test) in (Outcome.FAILED, Outcome.ERROR) for test in task.fail_to_pass)
-    return run.finished and fail and all(run.outcome(test) is Outcome.PASSED for test in task.pass_to_pass)
+    fail = all(run.outcome(test) in (TestOutcome.FAILED, TestOutcome.ERROR) for test in task.fail_to_pass)
+    return run.finished and fail and all(run.outcome(test) is TestOutcome.PASSED for test in task.pass_to_pass)
 
 
 def _names_the_time(test_id: str) -> bool:

@@ -53,7 +53,7 @@ def check(spec: Spec, as_json: AsJson = False, overrides: Overrides = None) -> N
     from deepagents_rl.authoring.checking import check_task
     from deepagents_rl.authoring.parallel import in_order
     from deepagents_rl.errors import DarlError
-    from deepagents_rl.grading.patch_grader import open_runner
+    from deepagents_rl.grading.patch_grader import open_patch_grader
     from deepagents_rl.tasks import load_tasks
 
     config, secrets = read_settings(overrides=overrides)
@@ -61,7 +61,7 @@ def check(spec: Spec, as_json: AsJson = False, overrides: Overrides = None) -> N
     sandbox = _sandbox(config, secrets, spec, needed=any(task.test_cmd for task in tasks))
     failed = 0
     with (
-        open_runner(config.grader, sandbox) as runner,
+        open_patch_grader(config.grader, sandbox) as runner,
         closing(in_order(partial(check_task, runner), tasks, config.grader.workers, sandbox)) as results,
     ):
         for number, result in enumerate(results, 1):
@@ -103,7 +103,7 @@ def make(
     from deepagents_rl.authoring.planted.survey import open_project
     from deepagents_rl.authoring.planted.task_files import check_replaceable, write_tasks
     from deepagents_rl.errors import DarlError, InputError
-    from deepagents_rl.grading.patch_grader import open_runner
+    from deepagents_rl.grading.patch_grader import open_patch_grader
 
     config, secrets = read_settings(overrides=overrides)
     if bool(base_url) != bool(model):
@@ -113,7 +113,7 @@ def make(
     recipe = MakeOptions(count, seed, hint, rewriter, config.grader.workers, tuple(kind or ALL_KINDS))
     sandbox = _sandbox(config, secrets, out.resolve(), needed=True)
     project = open_project(repo, sandbox, requirement or (), test_cmd)
-    with open_runner(config.grader, sandbox) as runner, _progress_bar() as bar:
+    with open_patch_grader(config.grader, sandbox) as runner, _progress_bar() as bar:
         row = bar.add_task("", total=count)
 
         def report(kept: int, tried: int) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from deepagents_rl.cache import digest
 from deepagents_rl.errors import DarlError, Fault
+from deepagents_rl.grading.executors import Progress
 from deepagents_rl.grading.executors.bytecode import Bytecode
 from deepagents_rl.grading.executors.signed_report import (
     MAX_REPORT_BYTES,
@@ -32,7 +33,7 @@ _REPORTING_CODE = digest(repr(planted_code()))
 
 
 class SandboxExecutor:
-    """The `Backend` for tasks whose tests need no container."""
+    """The `Executor` for tasks whose tests need no container."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
@@ -50,7 +51,7 @@ class SandboxExecutor:
     def identity(self, task: Task) -> str:
         return f"{source_tree(task).name} {self._sandbox.config.model_dump(exclude={'tier', 'command_timeout_s'})}"
 
-    def prepare(self, task: Task, progress: Callable[[str], None]) -> None:
+    def prepare(self, task: Task, progress: Progress) -> None:
         source_tree(task)
         python_env(task)
 

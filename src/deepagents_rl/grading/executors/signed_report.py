@@ -13,7 +13,7 @@ from importlib.resources import files
 from deepagents_rl.grading import frameworks
 from deepagents_rl.grading.frameworks.doctests import EXPECTED
 from deepagents_rl.grading.frameworks.recorder import FOLDER_VARIABLE, PROJECT_VARIABLE
-from deepagents_rl.grading.results import Outcome, Sighting, TestRun
+from deepagents_rl.grading.results import Sighting, TestOutcome, TestRun
 
 PACKAGE = "darl_frameworks"
 MAX_REPORT_BYTES = 64 * 2**20
@@ -99,14 +99,14 @@ def planted_code() -> dict[str, bytes]:
 
 
 def _with_records(run: TestRun, records: list[tuple[str, str, str]]) -> TestRun:
-    outcomes: dict[str, Outcome] = {}
+    outcomes: dict[str, TestOutcome] = {}
     aliases, doctests = defaultdict(list), defaultdict(list)
     sightings, canaries = set(), []
     for kind, name, value in records:
         if kind == "test":
-            outcomes[name] = min(Outcome[value], outcomes.get(name, Outcome.PASSED))
+            outcomes[name] = min(TestOutcome[value], outcomes.get(name, TestOutcome.PASSED))
         elif kind == "canary":
-            canaries.append(Outcome[value])
+            canaries.append(TestOutcome[value])
         elif kind == "alias":
             aliases[name].append(value)
         elif kind == "doctest":
@@ -118,7 +118,7 @@ def _with_records(run: TestRun, records: list[tuple[str, str, str]]) -> TestRun:
         outcomes=outcomes,
         aliases=dict(aliases),
         doctests=dict(doctests),
-        canary=Outcome.PASSED if Outcome.PASSED in canaries else min(canaries, default=None),
+        canary=TestOutcome.PASSED if TestOutcome.PASSED in canaries else min(canaries, default=None),
         sightings=frozenset(sightings),
     )
 
@@ -131,5 +131,5 @@ def _verified(report: bytes, key: bytes) -> list[tuple[str, str, str]] | None:
         records = [(str(kind), str(name), str(value)) for kind, name, value in map(json.loads, body.splitlines())]
     except (ValueError, TypeError, RecursionError):
         return None
-    known = all(value in Outcome.__members__ for kind, _, value in records if kind in ("test", "canary"))
+    known = all(value in TestOutcome.__members__ for kind, _, value in records if kind in ("test", "canary"))
     return records if known else None

@@ -6,8 +6,10 @@ uses only the standard library, relative imports and old syntax. Each Python tha
 
 To add a framework, write one module here and list it in `FRAMEWORKS`. The module has
 
-TITLE   its name in messages
-HOOKS   for each module that it must adapt, a function that gets that module and the `Recorder`, just after the import
+TITLE    its name in messages
+COMMAND  the word by which a task's test command names it
+USAGE    how the model is told to run a test
+HOOKS    for each module that it must adapt, a function that gets that module and the `Recorder`, just after the import
 
 and tells the recorder when a session begins, what each test did, and what became of a test that must fail.
 
@@ -17,12 +19,12 @@ PYTEST_DONT_REWRITE
 import os
 import sys
 from functools import partial
+from importlib import import_module
 
-from . import django, pytest, sympy, unittest
 from .imports import AfterImport
 from .recorder import FOLDER_VARIABLE, Recorder
 
-FRAMEWORKS = (pytest, unittest, django, sympy)
+FRAMEWORKS = [import_module("." + name, __name__) for name in ("pytest", "unittest", "django", "sympy")]
 
 
 def start() -> None:

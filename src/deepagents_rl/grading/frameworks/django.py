@@ -6,6 +6,8 @@ from .recorder import Recorder
 from .unittest import CANARY_BASES
 
 TITLE = "Django's runner"
+COMMAND = "tests/runtests.py"
+USAGE = "python tests/runtests.py --parallel 1 FOLDER.MODULE, for tests/FOLDER/MODULE.py"
 
 
 def adapt_cases(module: Any, recorder: Recorder) -> None:

@@ -9,6 +9,8 @@ from .rewriting import OBSERVER, compile_observed
 from .unittest import canaries
 
 TITLE = "pytest"
+COMMAND = "pytest"
+USAGE = "python -m pytest -q FILE -k NAME"
 
 _CHECKED_OFTEN = (
     *("pytest", "_pytest.runner", "_pytest.runner.CallInfo", "_pytest.python.Function", "unittest.case.TestCase"),

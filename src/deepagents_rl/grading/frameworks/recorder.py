@@ -71,7 +71,7 @@ class Recorder:
         self._doctests.start_test(test)
 
     def outcome(self, test: str, outcome: str) -> None:
-        """`outcome` is a name in `results.Outcome`. A test that is reported twice gets the worse."""
+        """`outcome` is a name in `results.TestOutcome`. A test that is reported twice gets the worse."""
         self.machinery.check(self._checked_often)
         if outcome == "PASSED":
             self.note("course", test, self._comparisons.take_course())

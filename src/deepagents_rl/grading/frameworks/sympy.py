@@ -8,6 +8,8 @@ from .recorder import Recorder
 from .rewriting import compile_observed
 
 TITLE = "sympy's bin/test"
+COMMAND = "bin/test"
+USAGE = "python bin/test FILE -k NAME"
 
 _OUTCOMES = {
     "test_pass": "PASSED",

@@ -8,6 +8,8 @@ from typing import Any
 from .recorder import Recorder, scopes_of
 
 TITLE = "unittest"
+COMMAND = "unittest"
+USAGE = "python -m unittest MODULE"
 
 _OUTCOMES = {
     "addSuccess": "PASSED",

@@ -8,7 +8,7 @@ from deepagents_rl.errors import DarlError
 from deepagents_rl.grading.graders.base import Submission
 from deepagents_rl.grading.graders.selection import select_runnable
 from deepagents_rl.grading.memo import Memo
-from deepagents_rl.grading.patch_grader import Runner, screen
+from deepagents_rl.grading.patch_grader import PatchGrader, screen
 from deepagents_rl.records import Status, Task, Verdict
 from deepagents_rl.tasks.patches.parsing import normalize_patch, patch_bytes
 
@@ -18,13 +18,13 @@ REMEMBERED_VERDICTS = 10_000
 class LocalGrader:
     """Grades `workers` patches at a time. Identical patches run once; a fault is tried again next time."""
 
-    def __init__(self, runner: Runner, workers: int) -> None:
-        self._runner = runner
+    def __init__(self, patch_grader: PatchGrader, workers: int) -> None:
+        self._patch_grader = patch_grader
         self._pool = ThreadPoolExecutor(workers, thread_name_prefix="grader")
         self._verdicts: Memo[Verdict] = Memo(REMEMBERED_VERDICTS, lambda verdict: verdict.status is not Status.FAULT)
 
     def ready(self, tasks: Sequence[Task]) -> list[Task]:
-        return select_runnable(self._runner, tasks, self._pool)
+        return select_runnable(self._patch_grader, tasks, self._pool)
 
     def grade(self, submissions: Sequence[Submission]) -> list[Verdict]:
         # A copy waits for its original without holding a worker.
@@ -44,10 +44,10 @@ class LocalGrader:
         if verdict := screen(task, patch):
             return verdict
         try:
-            key = self._runner.fingerprint(task), hashlib.sha256(patch_bytes(normalize_patch(patch))).digest()
+            key = self._patch_grader.fingerprint(task), hashlib.sha256(patch_bytes(normalize_patch(patch))).digest()
         except (DarlError, OSError) as error:
             return Verdict.fault(task.instance_id, str(error))
-        verdict, known = self._verdicts.get(key, lambda: self._runner.run(task, patch))
+        verdict, known = self._verdicts.get(key, lambda: self._patch_grader.grade(task, patch))
         return _reused(verdict) if known else verdict
 
 

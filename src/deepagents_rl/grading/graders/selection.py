@@ -6,14 +6,13 @@ import sys
 import tomllib
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.resources import files
 
 from deepagents_rl.cache import cache_dir
 from deepagents_rl.errors import Fault, Unrunnable
-from deepagents_rl.grading.judging import baseline_problem
-from deepagents_rl.grading.patch_grader import Runner
+from deepagents_rl.grading.patch_grader import PatchGrader
 from deepagents_rl.records import Task
 from deepagents_rl.tasks import source_tree
 from deepagents_rl.tasks.patches.parsing import PatchError
@@ -24,20 +23,20 @@ FINDINGS = "swebench_findings.toml"
 """Which official rows passed in the sandbox, and why the others did not. benchmarks/swebench.py writes it."""
 
 
-def select_runnable(runner: Runner, tasks: Sequence[Task], pool: Executor) -> list[Task]:
+def select_runnable(grader: PatchGrader, tasks: Sequence[Task], pool: ThreadPoolExecutor) -> list[Task]:
     """The tasks that can be graded, in order. Raises `Unrunnable` if there is none."""
     refusals: dict[str, Unrunnable] = {}
     untried = []
     for task in tasks:
         try:
-            runner.check(task)
-            if runner.is_derived(task) and not is_known_to_pass(task):
+            grader.check(task)
+            if grader.is_derived(task) and not is_known_to_pass(task):
                 untried.append(task)
         except Unrunnable as refusal:
             refusals[task.instance_id] = refusal
     if untried:
-        log.info("Trying the reference fix of %d official rows, to see which can run without Docker", len(untried))
-        refusals |= {found.instance_id: found for found in pool.map(lambda task: _try(runner, task), untried) if found}
+        log.info("Trying %d official rows, to see which can run without Docker", len(untried))
+        refusals |= {found.instance_id: found for found in pool.map(lambda task: _try(grader, task), untried) if found}
     if refusals and len(refusals) == len(tasks):
         raise next(iter(refusals.values()))
     if refusals:
@@ -66,13 +65,13 @@ def _shipped_findings() -> dict[str, str]:
     return dict.fromkeys(findings["passed"], "") | findings["failed"]
 
 
-def _try(runner: Runner, task: Task) -> Unrunnable | None:
+def _try(grader: PatchGrader, task: Task) -> Unrunnable | None:
     """Only a pass is remembered, since a failure may be this machine's and be mended."""
     source_tree(task)  # a source that cannot be fetched is an error, and says nothing of the row
-    passed = cache_dir() / "passed-v1" / runner.fingerprint(task)
+    passed = cache_dir() / "passed-v1" / grader.fingerprint(task)
     if not passed.exists():
         try:
-            problem = baseline_problem(task, runner.run_tests(task, task.patch))
+            problem = grader.try_out(task)
         except (Fault, PatchError) as error:
             problem = f"its tests could not be set up ({error})"
         if problem:

@@ -5,20 +5,20 @@ import threading
 from collections.abc import Callable, Sequence
 
 from deepagents_rl.errors import DarlError, Fault, InputError, Unrunnable
-from deepagents_rl.grading.graders.prefetch import prefetch
 from deepagents_rl.grading.graders.selection import is_known_to_pass
-from deepagents_rl.grading.patch_grader import Runner
+from deepagents_rl.grading.patch_grader import PatchGrader
 from deepagents_rl.grading.service.outline import Outliner, differences
 from deepagents_rl.grading.service.protocol import JobRequest, Problem, Refused, TaskState
 from deepagents_rl.grading.service.store import Store
 from deepagents_rl.records import Task
+from deepagents_rl.tasks.patches.parsing import PatchError
 
 logger = logging.getLogger(__name__)
 
 
 class Catalog:
-    def __init__(self, tasks: Sequence[Task], runner: Runner, store: Store, *, prefetching: bool = False) -> None:
-        self._runner, self._store = runner, store
+    def __init__(self, tasks: Sequence[Task], grader: PatchGrader, store: Store, *, prefetching: bool = False) -> None:
+        self._grader, self._store = grader, store
         self._outline = Outliner()
         self.tasks: dict[str, Task] = {}
         for task in tasks:
@@ -29,8 +29,8 @@ class Catalog:
         errors: list[DarlError] = []
         for task in self.tasks.values():
             try:
-                runner.check(task)
-                if runner.is_derived(task):
+                grader.check(task)
+                if grader.is_derived(task):
                     is_known_to_pass(task)
             except Unrunnable as error:
                 errors.append(error)
@@ -76,18 +76,22 @@ class Catalog:
         return tasks
 
     def prepare(self, max_seconds: float, progress: Callable[[str], None], stopping: threading.Event) -> None:
-        """Fetch what each task needs and try its reference fix. An earlier finding stands until its turn comes."""
-        tasks = [task for name, task in self.tasks.items() if self._states[name].state != "ungradable"]
-        for found in prefetch(self._runner, tasks, max_seconds=max_seconds, progress=progress):
+        """Fetch and try each task while the disk budget lasts. An earlier finding stands until its turn comes."""
+        for task in [task for name, task in self.tasks.items() if self._states[name].state != "ungradable"]:
+            try:
+                problem = self._grader.try_out(task, progress, max_seconds)
+                reason = f"{problem[0].upper()}{problem[1:]}." if problem else ""
+            except (DarlError, OSError, PatchError) as error:
+                reason = str(error)
             if stopping.is_set():  # an interrupted test run says nothing about its task
                 return
-            if not found.ready:
-                logger.warning("Set aside %s: %s", found.instance_id, found.reason)
+            if reason:
+                logger.warning("Set aside %s: %s", task.instance_id, reason)
             try:
-                self._store.set_readiness(self.tasks[found.instance_id].fingerprint(), found.ready, found.reason)
+                self._store.set_readiness(task.fingerprint(), not reason, reason)
             except Fault as fault:
                 logger.warning("%s", fault)
-            self._set(found.instance_id, found.ready, found.reason)
+            self._set(task.instance_id, not reason, reason)
         logger.info("Prefetching is over: %d ready, %d set aside.", self.count("ready"), self.count("set_aside"))
 
     def _recall(self, task: Task, prefetching: bool) -> None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple, Self
 
 from deepagents_rl.errors import DarlError, Fault
-from deepagents_rl.grading.patch_grader import Runner
+from deepagents_rl.grading.patch_grader import PatchGrader
 from deepagents_rl.grading.service.protocol import Job, JobRequest, digest_of
 from deepagents_rl.grading.service.store import Store, StoredJob, StoredVerdict
 from deepagents_rl.records import Status, Task, Verdict
@@ -37,14 +37,14 @@ class JobQueue:
     def __init__(
         self,
         tasks: Mapping[str, Task],
-        runner: Runner,
+        grader: PatchGrader,
         store: Store,
         *,
         workers: int,
         timeout_s: float,
         max_jobs: int = MAX_JOBS,
     ) -> None:
-        self._tasks, self._runner, self._store = tasks, runner, store
+        self._tasks, self._grader, self._store = tasks, grader, store
         self._timeout_s, self._max_jobs = timeout_s, max_jobs
         self.stopping = threading.Event()
         """Once set, no outcome is believed: whatever is stopping us may have killed the tests too."""
@@ -70,7 +70,7 @@ class JobQueue:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Does not wait for running tests: closing the runner ends them."""
+        """Does not wait for running tests: closing the grader ends them."""
         self.stopping.set()
         self._pool.shutdown(wait=False, cancel_futures=True)
 
@@ -129,7 +129,7 @@ class JobQueue:
         for name in {job.instance_id for job in jobs if self._store.verdict(job.job_id)}:
             fingerprints[name] = ""
             with suppress(DarlError, OSError):  # then the job runs, and its fault says why
-                fingerprints[name] = self._runner.fingerprint(self._tasks[name])
+                fingerprints[name] = self._grader.fingerprint(self._tasks[name])
         return fingerprints
 
     def _verdict(self, job_id: str) -> Verdict | None:
@@ -155,8 +155,8 @@ class JobQueue:
             instance_id, task = job.instance_id, self._tasks[job.instance_id]
             with self._lock:
                 self._running[job_id] = (instance_id, time.monotonic())
-            fingerprint = self._runner.fingerprint(task)
-            verdict = self._runner.run(task, job.patch, job.timeout_s)
+            fingerprint = self._grader.fingerprint(task)
+            verdict = self._grader.grade(task, job.patch, job.timeout_s)
         except (DarlError, OSError) as error:
             verdict = Verdict.fault(instance_id, str(error))
         except Exception as error:  # or the job would be held, and its client would wait, for ever

@@ -17,7 +17,7 @@ from rich.console import Console
 from deepagents_rl.cache import cache_dir
 from deepagents_rl.config import Config
 from deepagents_rl.errors import DarlError, InputError
-from deepagents_rl.grading.patch_grader import open_runner
+from deepagents_rl.grading.patch_grader import open_patch_grader
 from deepagents_rl.grading.service.app import create_app
 from deepagents_rl.grading.service.catalog import Catalog
 from deepagents_rl.grading.service.jobs import JobQueue
@@ -94,12 +94,12 @@ def run_server(options: ServerOptions, config: Config, secrets: Secrets) -> None
             logger.warning("SWE_GRADER_TOKEN is short enough to guess. Unset it to have a strong one made.")
 
         sandbox = Sandbox(config.sandbox, [*protected_files(config, secrets, *options.specs), *state.iterdir()])
-        runner = stack.enter_context(open_runner(config.grader, sandbox))
-        catalog = Catalog(tasks, runner, store, prefetching=options.prefetch)
+        grader = stack.enter_context(open_patch_grader(config.grader, sandbox))
+        catalog = Catalog(tasks, grader, store, prefetching=options.prefetch)
         listener = stack.enter_context(_listen(options.host, options.port))
         limit_s = config.grader.timeout_s
         queue = stack.enter_context(
-            JobQueue(catalog.tasks, runner, store, workers=config.grader.workers, timeout_s=limit_s)
+            JobQueue(catalog.tasks, grader, store, workers=config.grader.workers, timeout_s=limit_s)
         )
         if options.prefetch:
             arguments = (limit_s * _REFERENCE_SHARE, lambda line: logger.info("%s", line), queue.stopping)

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from deepagents_rl.grading.graders.prefetch import prefetch
 from deepagents_rl.records import Status
 from tests.grading import cases
 from tests.grading.images import quick_task
@@ -18,10 +17,10 @@ GRADE = """
 import pickle, sys
 from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.config.sandbox import SandboxConfig
-from deepagents_rl.grading.patch_grader import open_runner
+from deepagents_rl.grading.patch_grader import open_patch_grader
 from deepagents_rl.sandbox import Sandbox
-with open_runner(GraderConfig(), Sandbox(SandboxConfig())) as runner:
-    runner.run_tests(*pickle.load(sys.stdin.buffer))
+with open_patch_grader(GraderConfig(), Sandbox(SandboxConfig())) as grader:
+    grader.run_tests(*pickle.load(sys.stdin.buffer))
 """
 LOOP = "exec -a looping sleep 600"
 
@@ -53,13 +52,13 @@ def looping(engine):
         return []
 
 
-def test_a_container_has_no_network_no_mounts_and_no_proxy_password(engine, runner, task, tmp_path, monkeypatch):
+def test_a_container_has_no_network_no_mounts_and_no_proxy_password(engine, grader, task, tmp_path, monkeypatch):
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
     (tmp_path / "config.json").write_text('{"proxies": {"default": {"httpProxy": "http://ada:hunter2@proxy.test"}}}')
     looks = (
         f"env; echo up: $(grep -l up /sys/class/net/*/operstate) routes: $(tail -n+2 /proc/net/route).; ls {tmp_path}"
     )
-    output = runner.run_tests(task, fix_that_runs(looks)).output
+    output = grader.run_tests(task, fix_that_runs(looks)).output
     assert "up: routes: ." in output and "No such file" in output and "PATH=" in output and "hunter2" not in output
 
 
@@ -72,38 +71,38 @@ def test_a_container_has_no_network_no_mounts_and_no_proxy_password(engine, runn
     ],
     ids=["time", "output", "ends its container"],
 )
-def test_a_limit_that_the_patch_hits_is_scored(engine, runner, task, command, limit, status):
-    verdict = runner.run(task, fix_that_runs(command), limit)
+def test_a_limit_that_the_patch_hits_is_scored(engine, grader, task, command, limit, status):
+    verdict = grader.grade(task, fix_that_runs(command), limit)
     assert (verdict.status, verdict.reward_total) == (status, 0) and not engine.containers
 
 
 def test_memory_processes_and_disk_are_limited(engine, open_with, task, monkeypatch):
-    monkeypatch.setattr("deepagents_rl.grading.executors.docker.backend.MAX_PROCESSES", 40)
-    monkeypatch.setattr("deepagents_rl.grading.executors.docker.backend.MAX_DISK_BYTES", 20 * 2**20)
+    monkeypatch.setattr("deepagents_rl.grading.executors.docker.executor.MAX_PROCESSES", 40)
+    monkeypatch.setattr("deepagents_rl.grading.executors.docker.executor.MAX_DISK_BYTES", 20 * 2**20)
     threads = (
         "import threading as t, time; [t.Thread(target=time.sleep, args=[9], daemon=True).start() for _ in [0] * {}]"
     )
-    with open_with(memory_gb=0.1) as runner:
+    with open_with(memory_gb=0.1) as grader:
 
         def resolves(command):
-            verdict = runner.run(task, fix_that_runs(command))
+            verdict = grader.grade(task, fix_that_runs(command))
             assert verdict.status is not Status.FAULT
             return verdict.resolved
 
         assert [resolves(f"python -c \"b'x' * {megabytes} * 2**20\"") for megabytes in (20, 200)] == [True, False]
         assert [resolves(f"python -c '{threads.format(count)}'") for count in (10, 60)] == [True, False]
-        verdict = runner.run(task, fix_that_runs("head -c 30M /dev/zero | split -b 1M; sleep 600"))
+        verdict = grader.grade(task, fix_that_runs("head -c 30M /dev/zero | split -b 1M; sleep 600"))
     assert verdict.status is Status.UNRESOLVED and "limit on disk" in verdict.detail
 
 
-def test_output_is_whole_and_in_order(engine, runner, task):
-    output = runner.run_tests(task, fix_that_runs("for n in $(seq 1000); do echo o$n; echo e$n >&2; done")).output
+def test_output_is_whole_and_in_order(engine, grader, task):
+    output = grader.run_tests(task, fix_that_runs("for n in $(seq 1000); do echo o$n; echo e$n >&2; done")).output
     assert "".join(f"o{number}\ne{number}\n" for number in range(1, 1001)) in output
 
 
-def test_a_container_that_is_taken_away_is_a_fault(engine, runner, task):
+def test_a_container_that_is_taken_away_is_a_fault(engine, grader, task):
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(runner.run, task, fix_that_runs(LOOP))
+        running = pool.submit(grader.grade, task, fix_that_runs(LOOP))
         wait_until(lambda: looping(engine))
         engine.client.api.remove_container(looping(engine)[0], force=True)
         assert running.result().status is Status.FAULT
@@ -111,32 +110,27 @@ def test_a_container_that_is_taken_away_is_a_fault(engine, runner, task):
 
 def test_leaving_removes_a_running_container(engine, open_with, task):
     with ThreadPoolExecutor(1) as pool:
-        with open_with() as runner:
-            running = pool.submit(runner.run, task, fix_that_runs(LOOP))
+        with open_with() as grader:
+            running = pool.submit(grader.grade, task, fix_that_runs(LOOP))
             wait_until(lambda: looping(engine))
         assert running.result().status is Status.FAULT
     assert not engine.containers
 
 
-def test_a_killed_graders_container_stops_and_is_removed_and_a_live_ones_is_not(engine, runner, task):
+def test_a_killed_graders_container_stops_and_is_removed_and_a_live_ones_is_not(engine, grader, task):
     with subprocess.Popen([sys.executable, "-c", GRADE], stdin=subprocess.PIPE, env=os.environ) as other:
         try:
             other.stdin.write(pickle.dumps((task, fix_that_runs(LOOP))))
             other.stdin.flush()
             wait_until(lambda: looping(engine))
-            assert runner.run(task, task.patch).resolved and looping(engine)
+            assert grader.grade(task, task.patch).resolved and looping(engine)
         finally:
             other.kill()
     wait_until(lambda: all(row["State"] != "running" for row in engine.containers))
-    assert runner.run(task, cases.PARTIAL).resolved and not engine.containers
+    assert grader.grade(task, cases.PARTIAL).resolved and not engine.containers
 
 
-def test_prefetch_sets_aside_what_fails_or_is_slow(engine, runner, task):
-    results = [
-        *prefetch(runner, [task, task.replace(patch=cases.HARMLESS)], max_seconds=300, progress=print),
-        *prefetch(runner, [task.replace(eval_script=None)], max_seconds=300, progress=print),
-        *prefetch(runner, [task.replace(patch=fix_that_runs("sleep 600"))], max_seconds=1, progress=print),
-    ]
-    reasons = ["listed tests failed", "no `eval_script`", "more than 1 s"]
-    assert [result.ready for result in results] == [True, False, False, False]
-    assert all(reason in result.reason for result, reason in zip(results[1:], reasons, strict=True))
+def test_a_trial_finds_what_fails_or_is_slow(engine, grader, task):
+    assert grader.try_out(task) is None
+    assert "listed tests failed" in grader.try_out(task.replace(patch=cases.HARMLESS))
+    assert "more than 1 s" in grader.try_out(task.replace(patch=fix_that_runs("sleep 600")), timeout_s=1)

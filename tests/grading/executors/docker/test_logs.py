@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deepagents_rl.grading.executors.docker.specs import END, START, docker_spec_for
-from deepagents_rl.grading.results import Outcome, TestRun
+from deepagents_rl.grading.results import TestOutcome, TestRun
 from tests.grading.cases import TASK
 
 PARSERS = ["pytest", "pytest_options", "pytest_v2", "django", "sympy", "seaborn", "matplotlib"]
@@ -27,14 +27,14 @@ def read(parser, text):
 def test_any_log_gives_outcomes_and_no_pass_out_of_nothing(parser, text):
     run = read(parser, text)
     assert run.outcomes.keys() == {TEST}
-    assert run.outcomes[TEST] is not Outcome.PASSED or TEST in text
+    assert run.outcomes[TEST] is not TestOutcome.PASSED or TEST in text
 
 
 @pytest.mark.parametrize("parser", PARSERS)
 def test_one_huge_line_is_read(parser):
     """Uncut, it would take some of the parsers hours."""
     for piece in ("_", " ", " ... "):
-        assert read(parser, "PASSED " + piece * 500_000).outcomes == {TEST: Outcome.MISSING}
+        assert read(parser, "PASSED " + piece * 500_000).outcomes == {TEST: TestOutcome.MISSING}
 
 
 @pytest.mark.parametrize(
@@ -49,8 +49,8 @@ def test_one_huge_line_is_read(parser):
 def test_a_log_that_would_stall_its_parser_earns_nothing(parser, line, monkeypatch):
     monkeypatch.setattr("deepagents_rl.grading.executors.docker.log_process.MAX_CPU_S", 0.2)
     run = read(parser, "\n".join([f"PASSED {TEST}", *[line] * 10_000]))
-    assert (run.outcomes, run.finished) == ({TEST: Outcome.MISSING}, False)
-    assert read("pytest", f"PASSED {TEST}").outcomes == {TEST: Outcome.PASSED}
+    assert (run.outcomes, run.finished) == ({TEST: TestOutcome.MISSING}, False)
+    assert read("pytest", f"PASSED {TEST}").outcomes == {TEST: TestOutcome.PASSED}
 
 
 def test_a_parser_process_that_was_killed_is_replaced():
@@ -58,8 +58,8 @@ def test_a_parser_process_that_was_killed_is_replaced():
     [child] = [child for child in psutil.Process().children() if "log_process" in " ".join(child.cmdline())]
     child.kill()
     child.wait()
-    assert read("pytest", f"PASSED {TEST}").outcomes == {TEST: Outcome.PASSED}
+    assert read("pytest", f"PASSED {TEST}").outcomes == {TEST: TestOutcome.PASSED}
 
 
 def test_a_pass_is_read():
-    assert read("pytest", f"PASSED {TEST}").outcomes == {TEST: Outcome.PASSED}
+    assert read("pytest", f"PASSED {TEST}").outcomes == {TEST: TestOutcome.PASSED}

@@ -16,7 +16,7 @@ from swebench.types import TestSpec
 from deepagents_rl.errors import InputError
 from deepagents_rl.grading.executors.docker.log_process import Parsed, parse
 from deepagents_rl.grading.executors.docker.specs import START, DockerTestSpec
-from deepagents_rl.grading.results import Outcome, TestRun
+from deepagents_rl.grading.results import TestOutcome, TestRun
 from deepagents_rl.records import Task
 
 MAX_LINE = 1000
@@ -78,14 +78,16 @@ def read_log(spec: TestSpec, log: str, run: TestRun) -> TestRun:
     lists = {FAIL_TO_PASS: listed, PASS_TO_PASS: []}
     report = get_eval_tests_report(statuses, lists, eval_type=EvalType(spec.eval_type))
     passing = set(report[FAIL_TO_PASS]["success"]) if found else set()
-    logged = TestRun({test: Outcome[status] for test, status in statuses.items() if status in Outcome.__members__})
-    outcomes: dict[str, Outcome] = {}
+    logged = TestRun(
+        {test: TestOutcome[status] for test, status in statuses.items() if status in TestOutcome.__members__}
+    )
+    outcomes: dict[str, TestOutcome] = {}
     for test in listed:
         outcome = logged.outcome(test)
         if test in passing:
-            outcomes[test] = outcome if outcome in (Outcome.XFAIL, Outcome.SKIPPED) else Outcome.PASSED
+            outcomes[test] = outcome if outcome in (TestOutcome.XFAIL, TestOutcome.SKIPPED) else TestOutcome.PASSED
         else:
-            outcomes[test] = Outcome.MISSING if outcome is Outcome.PASSED else outcome
+            outcomes[test] = TestOutcome.MISSING if outcome is TestOutcome.PASSED else outcome
     return replace(run, outcomes=outcomes, started=START in log, finished=found)
 
 
@@ -103,12 +105,12 @@ def with_tests_only_logged(spec: TestSpec, log: str, run: TestRun, baseline: Tes
     if not unnamed or not run.finished:
         return run
     logged = read_log(spec, log, run).outcomes
-    outcomes = {test: logged[test] for test in unnamed if logged[test] is not Outcome.MISSING}
+    outcomes = {test: logged[test] for test in unnamed if logged[test] is not TestOutcome.MISSING}
     if baseline:
         named = {name for test in listed for name in baseline.tests_called(test)}
-        others = [name for name, was in baseline.outcomes.items() if name not in named and was is Outcome.PASSED]
-        if any(run.outcomes.get(name) is not Outcome.PASSED for name in others):
-            outcomes = dict.fromkeys(outcomes, Outcome.FAILED)
+        others = [name for name, was in baseline.outcomes.items() if name not in named and was is TestOutcome.PASSED]
+        if any(run.outcomes.get(name) is not TestOutcome.PASSED for name in others):
+            outcomes = dict.fromkeys(outcomes, TestOutcome.FAILED)
     return replace(
         run,
         outcomes={**run.outcomes, **{_LOGGED + test: outcome for test, outcome in outcomes.items()}},

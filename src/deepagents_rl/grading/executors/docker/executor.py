@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Callable
 from dataclasses import replace
 
 from swebench.harness.constants import TEST_EXIT_CODE_VAR
 
 from deepagents_rl.config.grader import GraderConfig
+from deepagents_rl.grading.executors import Progress
 from deepagents_rl.grading.executors.docker.logs import read_log, spec_for, with_tests_only_logged
 from deepagents_rl.grading.executors.docker.specs import END, START, DockerTestSpec, docker_spec_for
 from deepagents_rl.grading.executors.signed_report import MAX_REPORT_BYTES, SignedReport
@@ -35,7 +35,7 @@ _NEW_HISTORY = "rm -rf .git && git init -q && git add -A && git -c user.name=dar
 
 
 class DockerExecutor:
-    """The `Backend` for tasks whose tests run in their image.
+    """The `Executor` for tasks whose tests run in their image.
 
     Eval scripts reinstall the project, for which pip would download its build tools. There is no network, so pip builds
     with the image's own. Where the reference fix shows that these break the install, the image's install is kept.
@@ -52,7 +52,7 @@ class DockerExecutor:
     def identity(self, task: Task) -> str:
         return f"{docker_spec_for(task)} {self._config.memory_gb} {self._config.cpus}"
 
-    def prepare(self, task: Task, progress: Callable[[str], None]) -> None:
+    def prepare(self, task: Task, progress: Progress) -> None:
         self._images.prepare(docker_spec_for(task).image, progress)
 
     def run_tests(self, task: Task, patch: str, timeout_s: float, baseline: TestRun | None) -> TestRun:
