@@ -4,7 +4,6 @@ import json
 import logging
 import re
 import threading
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -12,17 +11,11 @@ from urllib.parse import parse_qsl, urlsplit
 import httpx2
 import openai
 from pydantic import ConfigDict, Field
-from tenacity import (
-    RetryCallState,
-    Retrying,
-    retry_if_exception_type,
-    sleep_using_event,
-    stop_after_attempt,
-    wait_exponential_jitter,
-)
 
+from deepagents_rl.background import in_background
 from deepagents_rl.errors import Fault, InputError
 from deepagents_rl.records import Record
+from deepagents_rl.retrying import retry
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +51,7 @@ class _Served(Record):
     model_config = ConfigDict(extra="allow")
 
 
-class Function(_Served):
+class NativeFunction(_Served):
     """What a call calls. `arguments` should be a JSON object as text, and may be anything."""
 
     name: str | None = None
@@ -69,10 +62,10 @@ class NativeCall(_Served):
     """A call that the server has parsed out of the model's text."""
 
     id: Any = None
-    function: Function
+    function: NativeFunction
 
 
-class Answer(_Served):
+class ServedMessage(_Served):
     """The model's turn."""
 
     content: str | list[dict[str, Any]] | None = None
@@ -88,7 +81,7 @@ class Answer(_Served):
 class Choice(_Served):
     """A turn, and why it ended."""
 
-    message: Answer = Answer()
+    message: ServedMessage = ServedMessage()
     finish_reason: str | None = None
 
     @property
@@ -160,20 +153,15 @@ class ApiClient:
 
     def complete(self, request: dict[str, Any], stopped: threading.Event) -> Completion | None:
         """None if the conversation no longer fits the model's context. Raises `Fault`, also once `stopped` is set."""
-        backoff = wait_exponential_jitter(FIRST_WAIT_S, _LONGEST_WAIT_S, jitter=FIRST_WAIT_S)
-
-        def wait(state: RetryCallState) -> float:
-            return max(backoff(state), getattr(state.outcome and state.outcome.exception(), "wait_s", 0.0))
-
-        retrying = Retrying(
-            retry=retry_if_exception_type(_Outage),
-            stop=stop_after_attempt(ATTEMPTS),
-            wait=wait,
-            sleep=sleep_using_event(stopped),
-            reraise=True,
-        )
         try:
-            return retrying(self._ask, request, stopped)
+            return retry(
+                lambda: self._ask(request, stopped),
+                lambda error: isinstance(error, _Outage),
+                attempts=ATTEMPTS,
+                first_s=FIRST_WAIT_S,
+                asked_s=lambda outage: getattr(outage, "wait_s", 0.0),
+                sleep=stopped.wait,
+            )
         except _Outage as outage:
             raise Fault(f"{self.url} failed {ATTEMPTS} times ({outage}). Check that the server is up.") from outage
 
@@ -241,21 +229,20 @@ class ApiClient:
 
     def _post(self, body: dict[str, Any], stopped: threading.Event) -> httpx2.Response:
         """On a thread of its own, so that Ctrl-C does not wait for a slow server."""
-        reply: Future[httpx2.Response] = Future()
 
-        def send() -> None:
+        def send() -> httpx2.Response:
             try:
-                reply.set_result(self._openai.chat.completions.with_raw_response.create(**body).http_response)
+                return self._openai.chat.completions.with_raw_response.create(**body).http_response
             except openai.APIStatusError as error:
-                reply.set_result(error.response)
-            except Exception as error:  # noqa: BLE001 - or the episode would wait for good
-                reply.set_exception(_Outage(type(error.__cause__ or error).__name__))
+                return error.response
+            except Exception as error:  # noqa: BLE001 - only its name is kept, as its text may hold the key
+                raise _Outage(type(error.__cause__ or error).__name__) from None
 
         if not stopped.is_set():
-            threading.Thread(target=send, daemon=True).start()
-        while not stopped.is_set():
-            with suppress(TimeoutError):
-                return reply.result(0.1)
+            reply = in_background(send, "chat request")
+            while not stopped.is_set():
+                with suppress(TimeoutError):
+                    return reply.result(0.1)
         raise Fault("The episode was stopped.")
 
     def _quote(self, text: str) -> str:

@@ -24,6 +24,8 @@ _SWE_BENCH = ("hf:SWE-bench/SWE-bench_Lite:dev", "hf:SWE-bench/SWE-bench_Lite:te
 
 
 class TaskSet(NamedTuple):
+    """The tasks that one config key or stage names, read before the run is sent."""
+
     key: str
     spec: str
     needs_grader: bool

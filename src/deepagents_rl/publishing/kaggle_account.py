@@ -3,16 +3,15 @@
 import io
 import json
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import requests
 
+from deepagents_rl.background import in_background
 from deepagents_rl.errors import DarlError
 from deepagents_rl.secrets import FILE_NAME
 
@@ -39,6 +38,8 @@ class _Absent(DarlError):
 
 
 class KernelStatus(NamedTuple):
+    """Kaggle's word for a kernel's state, in lower case, and its message if the kernel failed."""
+
     state: str
     message: str
 
@@ -48,6 +49,8 @@ class KernelStatus(NamedTuple):
 
 
 class KaggleAccount:
+    """The signed-in user's kernels and datasets. Making one signs in."""
+
     def __init__(self) -> None:
         with redirect_stdout(io.StringIO()):  # the client prints a page of advice when it has no credentials
             self._api = _call("sign in", _sign_in)
@@ -173,17 +176,8 @@ def _renew_token(api: Any) -> bool:
 
 def _call(action: str, request: Callable[[], T], *, timed: bool = True) -> T:
     """The client has no time-outs, so the request runs in a thread that can be left behind."""
-    outcome: Future[T] = Future()
-
-    def work() -> None:
-        try:
-            outcome.set_result(request())
-        except BaseException as error:  # noqa: BLE001 - raised again by `result`
-            outcome.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
     try:
-        return outcome.result(REQUEST_S if timed else None)
+        return in_background(request, "Kaggle request").result(REQUEST_S if timed else None)
     except (requests.RequestException, TimeoutError, ValueError, KeyError) as error:
         raise _explained(f"Kaggle: could not {action}", error) from error
 

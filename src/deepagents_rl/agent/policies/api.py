@@ -9,7 +9,7 @@ from typing import Any
 
 from deepagents_rl.agent.budget import estimate_prompt, estimate_tokens
 from deepagents_rl.agent.policy import Conversation, EpisodeJob
-from deepagents_rl.api_client import Answer, ApiClient, Completion, Function, NativeCall, UnparsableCall
+from deepagents_rl.api_client import ApiClient, Completion, NativeCall, NativeFunction, ServedMessage, UnparsableCall
 from deepagents_rl.envs.base import Prompt
 from deepagents_rl.model.plain_tools import as_plain_text, with_tools_listed
 from deepagents_rl.records import Message, Reply, ToolCall
@@ -44,7 +44,7 @@ class ApiPolicy:
 class _ServedTurn(Message):
     """A turn of the model's, with the answer that the server gave for it."""
 
-    answer: Answer
+    answer: ServedMessage
 
 
 class _Chat:
@@ -114,7 +114,7 @@ class _Chat:
         return None
 
 
-def _read(function: Function) -> ToolCall | str:
+def _read(function: NativeFunction) -> ToolCall | str:
     """The call, or its text if its arguments are no JSON object: mending or refusing it is the parser's job."""
     name, arguments = function.name or "", function.arguments or {}
     if isinstance(arguments, str):
@@ -132,7 +132,7 @@ def _on_the_wire(history: Sequence[Message], plain: bool) -> list[dict[str, Any]
     awaited: list[str] = []
     for index, message in enumerate(history):
         results = list(takewhile(lambda later: later.role == "tool", history[index + 1 :]))
-        answer = message.answer if isinstance(message, _ServedTurn) else Answer()
+        answer = message.answer if isinstance(message, _ServedTurn) else ServedMessage()
         if message.role == "tool" and awaited:
             wire.append({"role": "tool", "content": message.content, "tool_call_id": awaited.pop(0)})
         elif not plain and message.calls and len(results) == len(message.calls):
@@ -154,7 +154,7 @@ def _native_calls(calls: Sequence[ToolCall], served: Sequence[NativeCall], turn:
     has_ids = len({call.id for call in served if call.id and isinstance(call.id, str)}) == len(calls)
     wire = []
     for number, call in enumerate(calls):
-        given = served[number] if served else NativeCall(function=Function())
+        given = served[number] if served else NativeCall(function=NativeFunction())
         text = given.function.arguments if isinstance(given.function.arguments, str) else ""
         function = {"name": call.name, "arguments": text or json.dumps(call.arguments)}
         id_ = given.id if has_ids else f"c{turn:05}{number:03}"  # Mistral's templates want nine characters
@@ -162,6 +162,6 @@ def _native_calls(calls: Sequence[ToolCall], served: Sequence[NativeCall], turn:
     return wire
 
 
-def _added_fields(part: Answer | NativeCall) -> dict[str, Any]:
+def _added_fields(part: ServedMessage | NativeCall) -> dict[str, Any]:
     """What a server adds and may want back, such as `reasoning_content` or a signature of the model's thoughts."""
     return {key: value for key, value in (part.model_extra or {}).items() if value not in (None, [])}

@@ -1,19 +1,23 @@
 """The policy that runs a model in this process."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 
 from deepagents_rl.agent.policy import Conversation, EpisodeJob
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.envs.base import Prompt
-from deepagents_rl.model.decode.engine import decode_together
-from deepagents_rl.model.decode.runner import decoding
+from deepagents_rl.model.chat import ChatFormat
+from deepagents_rl.model.decode import sequence
+from deepagents_rl.model.decode.runner import ModelRunner, decoding
 from deepagents_rl.model.decode.sampler import Sampler
-from deepagents_rl.model.hardware import find_hardware
+from deepagents_rl.model.decode.scheduler import Scheduler
+from deepagents_rl.model.hardware import find_hardware, memory_errors, release_freed_memory
 from deepagents_rl.model.load import LocalModel, load_model
 from deepagents_rl.model.locate import DEFAULT_MODELS, locate
 from deepagents_rl.model.memory import describe, plan_memory
+from deepagents_rl.records import Reply, Tokens
 
 
 class LocalPolicy:
@@ -44,13 +48,44 @@ class LocalPolicy:
         self.batch_size, self.merge = max(self.batch_size // 2, 1), self.merge and self.batch_size > 4
         return True
 
-    def converse(self, jobs: Sequence[EpisodeJob]) -> AbstractContextManager[Sequence[Conversation]]:
-        samplers = map(self.sampler, jobs)
-        return decode_together(self.local, samplers, merge=self.merge, patience_s=self.patience_s, seconds=self.seconds)
+    @contextmanager
+    def converse(self, jobs: Sequence[EpisodeJob]) -> Iterator[Sequence[Conversation]]:
+        """One thread decodes for all the conversations, until they are closed or the context is left."""
+        scheduler = Scheduler(self.patience_s)
+        conversations = [_LocalConversation(self.local.chat, self.sampler(job), scheduler) for job in jobs]
+        with memory_errors(), ThreadPoolExecutor(1, "decode") as thread:
+            try:  # a Ctrl-C that came as the thread starts would leave it waiting for ever
+                serving = thread.submit(self._serve, scheduler)
+                serving.add_done_callback(lambda done: scheduler.stop(done.exception()))
+                yield conversations
+            finally:
+                scheduler.stop()
+
+    def _serve(self, scheduler: Scheduler) -> None:
+        release_freed_memory()
+        with self.decoding():
+            ModelRunner(self.local.model, self.seconds).serve(scheduler)
+        release_freed_memory()
 
     def decoding(self) -> AbstractContextManager[None]:
         """The model as the decoder runs it."""
         return decoding(self.local.model, self.merge)
+
+
+class _LocalConversation(sequence.Sequence):
+    """A sequence as its episode's thread uses it."""
+
+    def __init__(self, chat: ChatFormat, sampler: Sampler, scheduler: Scheduler) -> None:
+        super().__init__(chat, sampler)
+        self._scheduler = scheduler
+        scheduler.add(self)
+
+    def reply(self, max_tokens: int) -> Reply:
+        return self._scheduler.wait_for_turn(self, max_tokens)
+
+    def close(self) -> Tokens | None:
+        self._scheduler.close(self)
+        return None if self.waiting else super().close()
 
 
 def open_local_policy(config: Config, adapter: str | None = None, token: str | None = None) -> LocalPolicy:

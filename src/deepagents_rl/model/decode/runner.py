@@ -11,9 +11,8 @@ import torch
 from deepagents_rl.model.attention import hidden_states, logits_of, own_attention
 from deepagents_rl.model.decode.kv_cache import KVCache
 from deepagents_rl.model.decode.sampler import sample
-from deepagents_rl.model.decode.scheduler import Batch
-from deepagents_rl.model.decode.sequence import Sequence
-from deepagents_rl.model.decode.transcript import common_length
+from deepagents_rl.model.decode.scheduler import Batch, Scheduler
+from deepagents_rl.model.decode.sequence import Sequence, common_length
 from deepagents_rl.model.projections import merged_weights
 
 PREFILL_CHUNK = 1024
@@ -34,7 +33,19 @@ class ModelRunner:
     def __init__(self, model: Any, seconds: dict[str, float]) -> None:
         self._model, self._seconds = model, seconds
 
-    def start(self, sequences: list[Sequence]) -> None:
+    def serve(self, scheduler: Scheduler) -> None:
+        """Take steps until the scheduler has no more."""
+        if batch := self._wait_for(scheduler):
+            self._start(batch.slots)
+        while batch:
+            scheduler.accept(batch, self._step(batch))
+            batch = self._wait_for(scheduler)
+
+    def _wait_for(self, scheduler: Scheduler) -> Batch | None:
+        with self._timed("tools"):
+            return scheduler.schedule()
+
+    def _start(self, sequences: list[Sequence]) -> None:
         """Make a cache with a slot for each sequence, and compute the prefix that they all share."""
         first = sequences[0].ids
         shared = min(min(common_length(first, sequence.ids), sequence.length - 1) for sequence in sequences)
@@ -43,7 +54,7 @@ class ModelRunner:
         for sequence in sequences:
             sequence.cached = shared
 
-    def run(self, batch: Batch) -> list[tuple[int, float]]:
+    def _step(self, batch: Batch) -> list[tuple[int, float]]:
         """The next token of each active sequence, with its log-probability."""
         for sequence, source, target in batch.moves:
             self._cache.copy(source, target, 0, sequence.cached)
@@ -73,20 +84,20 @@ class ModelRunner:
             sequence.cached = stop
 
     def _prefill(self, slot: int | None, ids: list[int], start: int, stop: int) -> None:
-        with self.timed("prefill"):
+        with self._timed("prefill"):
             for first in range(start, stop, PREFILL_CHUNK):
                 last = min(first + PREFILL_CHUNK, stop)
                 hidden_states(self._model, ids[first:last], list(range(first, last)), self._cache.prefill(slot, first))
 
     def _decode(self, active: dict[int, Sequence]) -> list[tuple[int, float]]:
-        with self.timed("decode"):
+        with self._timed("decode"):
             sequences = active.values()
             ids, positions = [sequence.ids[-1] for sequence in sequences], [sequence.cached for sequence in sequences]
             hidden = hidden_states(self._model, ids, positions, self._cache.decode(list(active), positions))
             return sample(logits_of(self._model, hidden), [sequence.sampler for sequence in sequences])
 
     @contextmanager
-    def timed(self, phase: str) -> Iterator[None]:
+    def _timed(self, phase: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
         if self._model.device.type == "cuda":

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from deepagents_rl.model.attention import Causal, Layer, hidden_states, logits_of, own_attention
-from deepagents_rl.model.decode.transcript import common_length
+from deepagents_rl.model.decode.sequence import common_length
 from deepagents_rl.model.load import LocalModel
 from deepagents_rl.model.memory import LOGIT_CHUNK
 from deepagents_rl.model.projections import fused_adapters
