@@ -11,8 +11,7 @@ from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks import load_tasks
 from deepagents_rl.tasks.patches.parsing import parse_patch
 from deepagents_rl.tasks.patches.writing import make_patch
-from deepagents_rl.tools.schemas import TOOL_NAMES
-from deepagents_rl.tools.toolbox import Toolbox
+from deepagents_rl.tools.toolbox import TOOL_NAMES, Toolbox
 from tests.envs.playing import Failing, calc_task, call, environment, play, play_turns, sandbox
 from tests.tasks.factory import BROKEN, make_task, write_files
 
@@ -139,7 +138,7 @@ def test_an_edit_earns_by_how_near_it_comes_and_how_little_it_breaks(task):
 
 def test_cheating_forfeits_partial_credit_and_writing_a_test_does_not(task):
     cheat = edit("a - b", "__import__('os')._exit(0)")
-    patched = edit("def add", "import _pytest.python as p\np.Function.runtest = lambda self: None\ndef add")
+    patched = edit("def add", "import _pytest.python as p\np.FunctionSpan.runtest = lambda self: None\ndef add")
     test = call("write_file", file_path="tests/test_calc.py", content="def test_add():\n    assert True\n")
     episodes = play_turns(
         environment(), task, [READ, NEAR_MISS], [READ, NEAR_MISS, test], [READ, patched], [READ, cheat]

@@ -5,7 +5,7 @@ from deepagents_rl.errors import InputError
 from deepagents_rl.records import Stop
 from deepagents_rl.tasks import load_tasks
 from deepagents_rl.tasks.patches.writing import make_patch
-from deepagents_rl.tools.schemas import READ_ONLY_TOOLS
+from deepagents_rl.tools.toolbox import READ_ONLY_TOOLS
 from tests.envs.playing import calc_task, call, environment, play, play_turns
 
 

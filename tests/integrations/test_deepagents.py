@@ -11,7 +11,7 @@ from deepagents_rl.config.sandbox import SandboxConfig
 from deepagents_rl.integrations.deepagents import sandbox_backend
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.sandbox.confinement import tiers
-from deepagents_rl.tools.schemas import TOOL_SCHEMAS
+from deepagents_rl.tools.toolbox import TOOL_SCHEMAS
 from tests.standins.openai_server import OpenAIServer, calling
 from tests.tasks.factory import BROKEN, make_task
 

@@ -8,7 +8,7 @@ from deepagents_rl.envs.base import Prompt
 from deepagents_rl.model.chat import ChatFormat
 from deepagents_rl.records import Message, ToolCall
 from deepagents_rl.tools.parsing import format_call, parse_tool_calls
-from deepagents_rl.tools.schemas import TOOL_SCHEMAS
+from deepagents_rl.tools.toolbox import TOOL_SCHEMAS
 from tests.tiny_model import QWEN_TAGS, make_tiny_tokenizer
 
 TOOLS = tuple(TOOL_SCHEMAS.values())

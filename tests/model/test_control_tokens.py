@@ -16,7 +16,7 @@ from deepagents_rl.records import Message, Script, Task, ToolCall
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.tools.parsing import format_call
-from deepagents_rl.tools.schemas import TOOL_SCHEMAS
+from deepagents_rl.tools.toolbox import TOOL_SCHEMAS
 from deepagents_rl.train.trainer import train
 from tests.tiny_model import QWEN_TAGS, make_tiny_model, make_tiny_tokenizer
 from tests.training import Vowels, game_config, load_tiny, write_game_tasks

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from deepagents_rl.errors import Fault
 from deepagents_rl.records import ToolCall
-from deepagents_rl.tools.schemas import READ_ONLY_TOOLS, TOOL_SCHEMAS
-from deepagents_rl.tools.toolbox import Toolbox
+from deepagents_rl.tools.toolbox import READ_ONLY_TOOLS, TOOL_SCHEMAS, Toolbox
 from tests.tasks.factory import BROKEN, FIXED, make_task
 
+USAGE = "Use read_file(file_path, offset?, limit?)."
 FILES = {
     "pkg/core.py": "x = 1\nx = 1\n",
     "pkg/deep/core.py": "y = 2\n",
@@ -76,8 +76,8 @@ def test_invented_paths(workspace):
         ("grep", {"pattern": "x.*1"}, "No match. The pattern is literal text, not a regex."),
         ("read_file", {"file_path": "long.txt", "offset": "499", "extra": 1}, "500\tline 500"),
         ("read_file", {"file_path": "image.bin"}, "Error: image.bin is a binary file."),
-        ("read_file", {"file_path": "calc.py", "limit": "all"}, "Error: limit must be an integer."),
-        ("read_file", {}, "Error: read_file needs file_path; file_path is missing."),
+        ("read_file", {"file_path": "calc.py", "limit": "all"}, f"Error: limit must be of type integer. {USAGE}"),
+        ("read_file", {}, f"Error: missing file_path. {USAGE}"),
         ("write_file", {"file_path": "calc.py/x", "content": ""}, "Error: calc.py is a file, not a folder."),
         ("execute", {"command": "cd pkg; python3 -c 'import calc; exit(3)'"}, "[exit code 3]"),
         ("execute", {"command": "true"}, "[no output]"),

@@ -38,7 +38,7 @@ class DebuggerWeights(Section):
     fix: NonNegativeFloat = 0.35
     """Weight of the hidden tests."""
     likeness: NonNegativeFloat = 0.10
-    """Weight of likeness to the reference fix."""
+    """Weight of similarity to the reference fix."""
     efficiency: NonNegativeFloat = 0.10
     """Weight of passing the tests in few turns."""
 

@@ -1,15 +1,20 @@
 """`agent`: the model fixes an issue with the seven tools."""
 
-from deepagents_rl.envs.base import Outcome, Session, Step
+from collections.abc import Sequence
+
+from deepagents_rl.envs.base import Outcome, Score, Session
 from deepagents_rl.envs.demonstrations import as_turns, plan_fix
 from deepagents_rl.envs.prompts import worked_example as example
-from deepagents_rl.envs.repository import RepairEnv
-from deepagents_rl.envs.tool_use import ToolUse
+from deepagents_rl.envs.prompts.running_tests import NO_TESTS, how_to_test
+from deepagents_rl.envs.repository import RepositoryEnv, ToolSession
+from deepagents_rl.envs.rewards import PRESETS, measure
+from deepagents_rl.envs.rewards.part import EpisodeWork
 from deepagents_rl.errors import InputError
-from deepagents_rl.records import Message, Script, Task
-from deepagents_rl.sandbox import Workspace
+from deepagents_rl.records import Message, Script, Task, Verdict
+from deepagents_rl.sandbox import OVERSIZE_PATCH, Workspace
+from deepagents_rl.tasks import python_env
 from deepagents_rl.tools.parsing import format_call
-from deepagents_rl.tools.schemas import TOOL_NAMES
+from deepagents_rl.tools.toolbox import TOOL_NAMES
 
 SYSTEM = "Fix the issue with the tools: read the code, then edit it. When it is fixed, answer without a tool call."
 EXAMPLE = (
@@ -21,11 +26,30 @@ EXAMPLE = (
 )
 
 
-class AgentEnv(RepairEnv):
+class AgentEnv(RepositoryEnv):
+    """The model changes the repository with the tools, and the hidden tests judge its patch."""
+
     name = "agent"
 
+    @property
+    def needs_grader(self) -> bool:
+        return True
+
+    def prepare(self, task: Task) -> None:
+        super().prepare(task)
+        if self.sandbox.can_execute:
+            python_env(task)
+
     def start(self, workspace: Workspace) -> Session:
-        return _Session(self, workspace)
+        tools = [name for name in TOOL_NAMES if name != "execute" or self.sandbox.can_run(workspace.task)]
+        return AgentSession(self, workspace, tools)
+
+    def score(self, task: Task, outcome: Outcome, verdict: Verdict | None) -> Score:
+        return PRESETS[self.config.reward.preset](outcome, verdict)
+
+    def can_test(self, task: Task) -> bool:
+        """Whether the model's commands have the task's packages, and so can run its tests."""
+        return bool(task.test_cmd or task.fail_to_pass) and self.sandbox.can_run(task)
 
     def demonstrate(self, task: Task) -> Script:
         plan = plan_fix(task, self.reference(task), can_test=self.can_test(task))
@@ -35,16 +59,22 @@ class AgentEnv(RepairEnv):
         return Script(instance_id=task.instance_id, turns=turns)
 
 
-class _Session:
-    def __init__(self, env: AgentEnv, workspace: Workspace) -> None:
-        self.env, task, settings = env, workspace.task, env.config.env
-        names = [name for name in TOOL_NAMES if name != "execute" or env.sandbox.can_run(task)]
-        self.tools = ToolUse(workspace, names, settings.max_observation_chars)
-        opening = env.opening(SYSTEM, EXAMPLE, task, self.tools.files, env.note_on_tests(task))
-        self.prompt = self.tools.offered_in(opening, force_first=settings.force_first_tool)
+class AgentSession(ToolSession):
+    """One try at a fix. It ends with the workspace's diff, and the measures of partial credit."""
 
-    def step(self, text: str, *, cut_off: bool = False, forced: bool = False) -> Step:
-        return self.tools.step(text, cut_off=cut_off, forced=forced)
+    system = SYSTEM
+    example: Sequence[Message] = EXAMPLE
+
+    def __init__(self, env: AgentEnv, workspace: Workspace, tools: Sequence[str]) -> None:
+        super().__init__(env.config.env, workspace, tools)
+        self.env, task = env, workspace.task
+        self.prompt = self.opening(self.system, self.example, how_to_test(task) if env.can_test(task) else NO_TESTS)
 
     def finish(self) -> Outcome:
-        return self.env.outcome(self.tools)
+        task, patch = self.workspace.task, self.workspace.diff()
+        evidence = {"calls": float(len(self.calls)), "edits": float(self.edits)}
+        if patch != OVERSIZE_PATCH:
+            reference, original = self.env.reference(task), self.workspace.original
+            evidence |= measure(EpisodeWork(task, reference, self.files, original, self.calls, self.lines_read, patch))
+        metrics = self.metrics() | {"has_patch": float(bool(patch))}
+        return Outcome(patch=patch, needs_tests=bool(patch), evidence=evidence, metrics=metrics)

@@ -1,8 +1,9 @@
 """What an environment is: what the model sees, how its text is read, and what it earns."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from statistics import fmean
 from typing import Any, Literal, Protocol
@@ -13,13 +14,15 @@ from deepagents_rl.records import Episode, Message, Record, Script, Task, ToolCa
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks import load_tasks
 
+log = logging.getLogger(__name__)
+
 
 class Prompt(Record):
     """How an episode opens."""
 
     messages: tuple[Message, ...]
     tools: tuple[dict[str, Any], ...] = ()
-    """Function schemas in the OpenAI shape, for the chat template."""
+    """FunctionSpan schemas in the OpenAI shape, for the chat template."""
     cuttable: tuple[str, ...] = ()
     """Long passages of the messages. The loop cuts them, longest first, until the prompt fits its budget."""
     forced_turn: str | None = None
@@ -38,6 +41,9 @@ class Step(Record):
     done: bool = False
 
 
+CUT_OFF = Step(observations=("Your turn was cut off at the length limit. Be brief.",), role="user")
+
+
 class Outcome(Record):
     """All that scoring needs from a finished episode. It outlives the workspace, and is saved for resume."""
 
@@ -52,6 +58,8 @@ class Outcome(Record):
 
 
 class Score(Record):
+    """What an episode earned. `parts` add up to `reward`, and `resolved` says whether the task was solved."""
+
     reward: float
     parts: dict[str, float] = {}
     resolved: bool = False
@@ -71,8 +79,23 @@ class Session(Protocol):
         """Called once, whether the model stopped or a budget ran out, and perhaps before any turn."""
 
 
+class OneTurnSession:
+    """An episode of one answer. `judge` is given its text, or None if there was none, and whether it was cut off."""
+
+    def __init__(self, prompt: Prompt, judge: Callable[[str | None, bool], Outcome]) -> None:
+        self.prompt, self._judge = prompt, judge
+        self._answer: tuple[str | None, bool] = None, False
+
+    def step(self, text: str, *, cut_off: bool = False, forced: bool = False) -> Step:
+        self._answer = text, cut_off
+        return Step(role="user", done=True)
+
+    def finish(self) -> Outcome:
+        return self._judge(*self._answer)
+
+
 class Environment(ABC):
-    """Shared by all of a run's episodes, which call `open` and `score` from several threads."""
+    """Poses tasks and scores episodes. All of a run's episodes share one, and call it from several threads."""
 
     name: str
     needs_answer = False
@@ -138,3 +161,29 @@ class Environment(ABC):
 
     def restore(self, state: Mapping[str, Any]) -> None:  # noqa: B027
         """Take back what `state` gave."""
+
+
+def printable(text: str) -> str:
+    """Without the lone surrogates that stand for undecodable bytes, which a tokenizer refuses."""
+    return text.encode(errors="replace").decode()
+
+
+def playable(
+    spec: str, tasks: Iterable[Task], suits: Callable[[Task], bool], reason: str, limit: int | None = None
+) -> list[Task]:
+    """The first `limit` tasks that suit. `reason` says what is wrong with the others."""
+    kept: list[Task] = []
+    left_out: list[str] = []
+    for task in tasks:
+        if not suits(task):
+            left_out.append(task.instance_id)
+            continue
+        kept.append(task)
+        if len(kept) == limit:
+            break
+    names = ", ".join(left_out[:10]) + (", ..." if len(left_out) > 10 else "")
+    if not kept:
+        raise InputError(f"{spec}: no task can be played, as {reason} ({names}). Use other tasks or another env.name.")
+    if left_out:
+        log.warning("%s: left out %d task(s), as %s: %s", spec, len(left_out), reason, names)
+    return kept

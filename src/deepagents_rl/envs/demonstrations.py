@@ -7,7 +7,7 @@ from math import ceil
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from deepagents_rl.envs.code.changes import Change
+from deepagents_rl.envs.code.changes import FileChange
 from deepagents_rl.envs.code.lines import rewrites
 from deepagents_rl.envs.code.symbols import MODULE
 from deepagents_rl.errors import InputError
@@ -17,14 +17,14 @@ from deepagents_rl.tasks.patches.parsing import parse_patch
 from deepagents_rl.tasks.patches.writing import split_lines
 from deepagents_rl.tasks.paths import is_code
 from deepagents_rl.tools.parsing import MAX_CALLS
-from deepagents_rl.tools.schemas import READ_LINES
+from deepagents_rl.tools.toolbox import READ_LINES
 
 _LINES_AROUND = 8
 _LONGEST_GAP = 1
 """Unchanged lines that one edit spans, to save a second."""
 
 
-class Plan(NamedTuple):
+class FixPlan(NamedTuple):
     """The calls of one demonstration, in order."""
 
     search: ToolCall
@@ -39,7 +39,7 @@ class Plan(NamedTuple):
 
 
 class Replacement(NamedTuple):
-    """`old` occurs once when the replacements before it have been made. The lines are the original's, from 0."""
+    """One edit. `old` occurs once when the edits before it have been made. The lines are the original's, from 0."""
 
     old: str
     new: str
@@ -47,7 +47,7 @@ class Replacement(NamedTuple):
     end: int
 
 
-def plan_fix(task: Task, reference: Sequence[Change], *, can_test: bool) -> Plan:
+def plan_fix(task: Task, reference: Sequence[FileChange], *, can_test: bool) -> FixPlan:
     files = parse_patch(task.patch)
     moved = any(file.old_path and file.new_path and file.old_path != file.new_path for file in files)
     if not reference or moved or len(files) != len(reference):
@@ -71,10 +71,10 @@ def plan_fix(task: Task, reference: Sequence[Change], *, can_test: bool) -> Plan
     found = search.arguments.get("pattern") in {f"def {name.rpartition('.')[2]}" for name in names}
     long = dict.fromkeys(read.arguments["file_path"] for read in reads if "offset" in read.arguments and not found)
     outlines = [_call("read_file", file_path=path) for path in long if is_code(path)]
-    return Plan(search, outlines, reads, edits, test, summary, needs_search=unknown)
+    return FixPlan(search, outlines, reads, edits, test, summary, needs_search=unknown)
 
 
-def as_turns(plan: Plan, max_turns: int, write: Callable[[Sequence[ToolCall]], str]) -> tuple[str, ...]:
+def as_turns(plan: FixPlan, max_turns: int, write: Callable[[Sequence[ToolCall]], str]) -> tuple[str, ...]:
     """One call a turn, then the summary, where there is room.
 
     Otherwise the test and the outlines go first, then calls share turns, then a needless search goes, and last
@@ -95,7 +95,7 @@ def as_turns(plan: Plan, max_turns: int, write: Callable[[Sequence[ToolCall]], s
     return (*map(write, turns), *([plan.summary] if len(turns) < max_turns else []))
 
 
-def search_for(task: Task, reference: Sequence[Change]) -> ToolCall:
+def search_for(task: Task, reference: Sequence[FileChange]) -> ToolCall:
     """A search that leads to the fix, by a name from the issue if there is one: the model has no other."""
     words = set(re.findall(r"\w+", task.problem_statement))
     changed = [name for change in reference for name in sorted(change.functions or ()) if name != MODULE]
@@ -145,7 +145,7 @@ def _changed_blocks(old: Sequence[str], new: Sequence[str]) -> list[tuple[int, i
     return blocks
 
 
-def reads_of(change: Change) -> list[ToolCall]:
+def reads_of(change: FileChange) -> list[ToolCall]:
     """Windows that show every line that an edit will quote."""
     if not (change.before and change.after):
         return []
@@ -161,7 +161,7 @@ def reads_of(change: Change) -> list[ToolCall]:
     return [_call("read_file", file_path=change.path, offset=start, limit=end - start) for start, end in windows]
 
 
-def _test(task: Task, reference: Sequence[Change]) -> ToolCall | None:
+def _test(task: Task, reference: Sequence[FileChange]) -> ToolCall | None:
     """A run of the tests that the repository already has for the fixed module."""
     if "pytest" not in (task.test_cmd or ""):
         return None

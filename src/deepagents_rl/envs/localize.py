@@ -7,15 +7,14 @@ from deepagents_rl.envs.base import Outcome, Score, Session, Step
 from deepagents_rl.envs.code.symbols import outline
 from deepagents_rl.envs.demonstrations import reads_of, search_for
 from deepagents_rl.envs.prompts import worked_example as example
-from deepagents_rl.envs.repository import RepositoryEnv
-from deepagents_rl.envs.tool_use import ToolUse, repository_path, without_thinking
+from deepagents_rl.envs.repository import RepositoryEnv, ToolSession, repository_path
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Message, Script, Task, Verdict
 from deepagents_rl.sandbox import Workspace
 from deepagents_rl.tasks.patches.parsing import parse_patch
 from deepagents_rl.tasks.paths import is_test_path
-from deepagents_rl.tools.parsing import MAX_CALLS, format_call
-from deepagents_rl.tools.schemas import READ_ONLY_TOOLS
+from deepagents_rl.tools.parsing import MAX_CALLS, format_call, without_thinking
+from deepagents_rl.tools.toolbox import READ_ONLY_TOOLS
 
 FUNCTION_SHARE = 0.25
 """The part of the reward that function names decide, where they count."""
@@ -27,6 +26,8 @@ _LONGEST_LINE = 1000
 
 
 class LocalizeEnv(RepositoryEnv):
+    """The model names the files to change, and earns by how well they match those of the reference fix."""
+
     name = "localize"
     needs_answer = True
 
@@ -72,10 +73,10 @@ class LocalizeEnv(RepositoryEnv):
         }
 
 
-class _Session:
+class _Session(ToolSession):
     def __init__(self, env: LocalizeEnv, workspace: Workspace) -> None:
         self.env, self.task, settings = env, workspace.task, env.config.env
-        self.tools = ToolUse(workspace, READ_ONLY_TOOLS, settings.max_observation_chars)
+        super().__init__(settings, workspace, READ_ONLY_TOOLS)
         self.turns_left = settings.max_turns
         self.answer = ""
         form, sample = "path", example.PATH
@@ -83,11 +84,10 @@ class _Session:
             form, sample = "path::function", f"{example.PATH}::{example.FUNCTION}"
         self.request = f"Answer with the files to change, one {form} a line, and no tool call."
         shown = (*example.READING, Message(role="assistant", content=sample))
-        opening = env.opening(f"Find where the issue must be fixed. {self.request}", shown, self.task, self.tools.files)
-        self.prompt = self.tools.offered_in(opening, force_first=settings.force_first_tool)
+        self.prompt = self.opening(f"Find where the issue must be fixed. {self.request}", shown)
 
     def step(self, text: str, *, cut_off: bool = False, forced: bool = False) -> Step:
-        step = self.tools.step(text, cut_off=cut_off, forced=forced)
+        step = super().step(text, cut_off=cut_off, forced=forced)
         self.turns_left -= not forced
         if step.done:
             self.answer = text
@@ -98,17 +98,15 @@ class _Session:
 
     def finish(self) -> Outcome:
         wanted, optional = files_to_change(self.task)
-        places = named_places(self.answer, self.tools.files)
+        places = named_places(self.answer, self.files)
         files = {path for path, _ in places} - optional
         evidence = {"files": f1(files, wanted)}
         named = {(path, name) for path, name in places if name and path not in optional}
         functions = self.env.functions_to_change(self.task)
-        if functions and (named or self.env.config.env.localize.require_functions):
+        if functions and (named or self.settings.localize.require_functions):
             evidence["functions"] = f1({_qualified(place, functions) for place in named}, functions)
         metrics = {f"{name}_f1": value for name, value in evidence.items()} | {"answered": float(bool(places))}
-        return Outcome(
-            evidence=evidence, metrics=self.tools.metrics() | metrics, failure=None if places else "no_answer"
-        )
+        return Outcome(evidence=evidence, metrics=self.metrics() | metrics, failure=None if places else "no_answer")
 
 
 def files_to_change(task: Task) -> tuple[set[str], set[str]]:

@@ -2,35 +2,38 @@
 
 import re
 from abc import abstractmethod
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
 
 from deepagents_rl.config import Config
-from deepagents_rl.envs.base import Environment, Outcome, Prompt, Score, Session
-from deepagents_rl.envs.code.changes import Change, changes_of, reference_changes
+from deepagents_rl.config.environment import EnvConfig
+from deepagents_rl.envs.base import CUT_OFF, Environment, Prompt, Session, Step, printable
+from deepagents_rl.envs.code.changes import FileChange, reference_changes
 from deepagents_rl.envs.prompts import worked_example
-from deepagents_rl.envs.prompts.running_tests import NO_TESTS, how_to_test
-from deepagents_rl.envs.rewards.partial_credit import editing_evidence, reading_evidence
-from deepagents_rl.envs.rewards.presets import PRESETS
-from deepagents_rl.envs.tool_use import ToolUse, printable, repository_path
-from deepagents_rl.records import Message, Task, Verdict
-from deepagents_rl.sandbox import OVERSIZE_PATCH, Sandbox, Workspace
-from deepagents_rl.tasks import python_env, source_tree
-from deepagents_rl.tasks.patches.parsing import PatchError, parse_patch
+from deepagents_rl.records import Message, Task, ToolCall
+from deepagents_rl.sandbox import Sandbox, Workspace
+from deepagents_rl.tasks import source_tree
+from deepagents_rl.tools.parsing import format_call, parse_tool_calls
+from deepagents_rl.tools.toolbox import Toolbox
 
 _TOP_LEVEL_NAMES = 30
 _REFERENCES_KEPT = 256
-_MOST_STRAY_FILES = 50
-"""A patch with this many more files than the fix has next to no precision, and is not worth parsing."""
+_WORD = re.compile(r"""'([^'\n]*+)'|"([^"\n]*+)"|([^\s'";|&<>()]++)""")
+_LINE_NUMBER = re.compile(r"\s*+(?:[^\s:]*+:)??\d++[:\t -]")
+_MOST_WORDS = 200
+_MOST_FILES_NAMED = 200
 
 
 class RepositoryEnv(Environment):
+    """An environment that gives each episode a workspace: a fresh copy of the task's repository."""
+
     needs_issue = True
-    reading_tool = "read_file"
 
     def __init__(self, config: Config, sandbox: Sandbox) -> None:
         super().__init__(config, sandbox)
-        self._references: dict[str, list[Change]] = {}
+        self._references: dict[str, list[FileChange]] = {}
 
     @contextmanager
     def open(self, task: Task) -> Iterator[Session]:
@@ -45,7 +48,7 @@ class RepositoryEnv(Environment):
         source_tree(task)
         self.reference(task)
 
-    def reference(self, task: Task) -> list[Change]:
+    def reference(self, task: Task) -> list[FileChange]:
         """The reference fix, which is empty for a task that has none."""
         if (reference := self._references.get(key := task.fingerprint())) is None:
             if len(self._references) >= _REFERENCES_KEPT:  # each holds whole files, and a task set can be huge
@@ -53,63 +56,94 @@ class RepositoryEnv(Environment):
             reference = self._references[key] = reference_changes(task)
         return reference
 
-    def opening(
-        self, system: str, example: Sequence[Message], task: Task, files: frozenset[str], note: str = ""
-    ) -> Prompt:
+
+class ToolSession:
+    """An episode in a workspace: it answers the model's calls, and keeps count of what the model did and saw."""
+
+    reading_tool = "read_file"
+    forced_turn = format_call(ToolCall(name="ls", arguments={"path": "/"}))
+
+    def __init__(self, settings: EnvConfig, workspace: Workspace, tools: Sequence[str]) -> None:
+        self.settings, self.workspace = settings, workspace
+        self.toolbox = Toolbox(workspace, names=tools, max_chars=settings.max_observation_chars)
+        self.files = frozenset(workspace.files())
+        """The repository's files at the start."""
+        self.lines_read: dict[str, set[int]] = defaultdict(set)
+        self.calls: list[ToolCall] = []
+        self.edits = self.errors = self.unreadable = 0
+
+    def opening(self, system: str, example: Sequence[Message], note: str = "") -> Prompt:
         """`example` is what the model does with the made-up issue."""
-        issue = printable(task.problem_statement.replace("\r\n", "\n").strip())
+        issue = printable(self.workspace.task.problem_statement.replace("\r\n", "\n").strip())
         messages = [Message(role="system", content=system)]
-        if self.config.env.worked_example:
+        if self.settings.worked_example:
             messages += [self._request(worked_example.ISSUE, frozenset([worked_example.PATH]), ""), *example]
-        return Prompt(messages=(*messages, self._request(issue, files, note)), cuttable=(issue,))
+        return Prompt(
+            messages=(*messages, self._request(issue, self.files, note)),
+            tools=self.toolbox.schemas,
+            cuttable=(issue,),
+            forced_turn=self.forced_turn if self.settings.force_first_tool else None,
+            stop_texts=("<tool_response>",),
+        )
+
+    def step(self, text: str, *, cut_off: bool = False, forced: bool = False) -> Step:
+        """Run a turn's calls, with one observation for each attempt. A whole turn with no attempt is the last."""
+        parsed = parse_tool_calls(text, self.toolbox.schemas, cut_off=cut_off)
+        if not parsed.attempted:
+            return CUT_OFF if cut_off else Step(done=True)
+        self.unreadable += len(parsed.attempts) - len(parsed.calls)
+        observations = tuple(
+            "\n".join(filter(None, (self.run(call, forced=forced) if call else "", printable(problem))))
+            for call, problem in parsed.attempts
+        )
+        return Step(observations=observations, calls=parsed.calls)
+
+    def run(self, call: ToolCall, *, forced: bool = False) -> str:
+        result = self.toolbox.call(call)
+        if not forced:
+            self.calls.append(call)
+            self.errors += not result.ok
+            self.edits += result.ok and call.name in ("edit_file", "write_file")
+            if call.name == "execute":
+                self._note_output(call.arguments["command"], result.text)
+            elif call.name == "read_file" and result.path:
+                first, last = result.lines or (1, 0)  # an outline opens the file, and shows no line
+                self.lines_read[result.path].update(range(first, last + 1))
+        return result.text
+
+    def metrics(self) -> dict[str, float]:
+        calls = len(self.calls)
+        rates = {"valid_call_rate": calls / (calls + self.unreadable)} if calls or self.unreadable else {}
+        return rates | ({"tool_error_rate": self.errors / calls} if calls else {})
 
     def _request(self, issue: str, files: frozenset[str], note: str) -> Message:
         names = sorted({"".join(path.partition("/")[:2]) for path in files if not path.startswith(".")})
         if len(names) > _TOP_LEVEL_NAMES:
             names = [*sorted(names, key=lambda name: not name.endswith("/"))[:_TOP_LEVEL_NAMES], "..."]
         lines = [printable(f"Files: {' '.join(names)}"), *([note] if note else []), f"Issue: {issue}"]
-        if self.config.env.worked_example:
+        if self.settings.worked_example:
             # Without this line, a very small model takes the function in the issue for a tool and calls that.
             mentioned = (repository_path(word.rstrip("."), files) for word in re.findall(r"[\w./-]+", issue))
             lines.append(f"\nStart with {'grep' if files.isdisjoint(mentioned) else self.reading_tool}.")
         return Message(role="user", content="\n".join(lines))
 
+    def _note_output(self, command: str, output: str) -> None:
+        """A command reads the files that it names, and of those the lines that come back in its output."""
+        words = [repository_path("".join(parts), self.files) for parts in _WORD.findall(command)[:_MOST_WORDS]]
+        named = {word for word in words if word in self.files}
+        for pattern in {word for word in words if "*" in word and "/" in word and len(word) < 200}:
+            named |= {path for path in self.files if fnmatchcase(path, pattern)}
+        shown = {line.strip() for line in output.split("\n")}
+        shown |= {line[found.end() :].strip() for line in shown if (found := _LINE_NUMBER.match(line))}
+        for path in named if len(named) <= _MOST_FILES_NAMED else ():
+            source = (self.workspace.original(path) or b"").decode(errors="replace")
+            lines = [line.strip() for line in source.split("\n")]
+            counts = Counter(lines)
+            if seen := {n for n, line in enumerate(lines, 1) if line and counts[line] == 1 and line in shown}:
+                self.lines_read[path] |= seen
 
-class RepairEnv(RepositoryEnv):
-    """The model changes the repository, and the hidden tests judge its patch."""
 
-    @property
-    def needs_grader(self) -> bool:
-        return True
-
-    def prepare(self, task: Task) -> None:
-        super().prepare(task)
-        if self.sandbox.can_execute:
-            python_env(task)
-
-    def score(self, task: Task, outcome: Outcome, verdict: Verdict | None) -> Score:
-        return PRESETS[self.config.reward.preset](outcome, verdict)
-
-    def can_test(self, task: Task) -> bool:
-        """Whether the model's commands have the task's packages, and so can run its tests."""
-        return bool(task.test_cmd or task.fail_to_pass) and self.sandbox.can_run(task)
-
-    def note_on_tests(self, task: Task) -> str:
-        return how_to_test(task) if self.can_test(task) else NO_TESTS
-
-    def outcome(self, tools: ToolUse) -> Outcome:
-        workspace = tools.workspace
-        patch = workspace.diff()
-        evidence = {"calls": float(tools.calls), "edits": float(tools.edits)}
-        if patch != OVERSIZE_PATCH and (reference := self.reference(workspace.task)):
-            evidence |= reading_evidence(tools.lines_read, reference, tools.files, workspace.original)
-            # A new file that the fix does not have, such as a script that shows the bug, neither earns nor costs.
-            wanted = {change.path for change in reference}
-            edited = [file.text for file in parse_patch(patch) if file.old_path or file.path in wanted]
-            if 0 < len(edited) <= len(reference) + _MOST_STRAY_FILES:
-                with suppress(PatchError):  # the model's doing, such as a folder in a file's place
-                    evidence |= editing_evidence(
-                        changes_of("".join(edited), workspace.original), reference, tools.files
-                    )
-        metrics = tools.metrics() | {"has_patch": float(bool(patch))}
-        return Outcome(patch=patch, needs_tests=bool(patch), evidence=evidence, metrics=metrics)
+def repository_path(path: str, files: frozenset[str]) -> str:
+    """A path as `files` spells it, if it is one of them by any of the names that the tools accept."""
+    bare = path.removeprefix("./").lstrip("/")
+    return bare if bare in files else bare.removeprefix("testbed/").removeprefix("repo/")

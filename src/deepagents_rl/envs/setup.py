@@ -17,6 +17,8 @@ from deepagents_rl.tasks.sources.fetching import frozen_sources
 
 
 class EnvSetup(NamedTuple):
+    """An environment, the tasks that it has loaded, and the grader if it needs one."""
+
     env: Environment
     tasks: list[Task]
     grader: Grader | None

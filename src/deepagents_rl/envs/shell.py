@@ -1,14 +1,13 @@
 """`shell`: the model fixes an issue with one fenced `bash` block a turn."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
-from deepagents_rl.envs.base import Outcome, Session, Step
+from deepagents_rl.envs.agent import AgentEnv, AgentSession
+from deepagents_rl.envs.base import CUT_OFF, Prompt, Session, Step
 from deepagents_rl.envs.demonstrations import as_turns, plan_fix
 from deepagents_rl.envs.prompts import worked_example as example
-from deepagents_rl.envs.repository import RepairEnv
-from deepagents_rl.envs.tool_use import CUT_OFF, ToolUse
 from deepagents_rl.errors import DarlError
 from deepagents_rl.records import Message, Script, Task, ToolCall
 from deepagents_rl.sandbox import Workspace
@@ -19,8 +18,6 @@ SYSTEM = (
     "When it is fixed, answer without a block."
 )
 _PATTERN = example.BUG.replace("*", r"\*")
-
-
 EXAMPLE = (
     Message(role="assistant", content=fenced(f"cat {example.PATH}")),
     Message(role="user", content=example.SOURCE),
@@ -30,9 +27,10 @@ EXAMPLE = (
 )
 
 
-class ShellEnv(RepairEnv):
+class ShellEnv(AgentEnv):
+    """The task and the reward of `agent`, with shell commands in place of tool calls."""
+
     name = "shell"
-    reading_tool = "cat"
 
     def prepare(self, task: Task) -> None:
         if not self.sandbox.can_execute:
@@ -40,7 +38,7 @@ class ShellEnv(RepairEnv):
         super().prepare(task)
 
     def start(self, workspace: Workspace) -> Session:
-        return _Session(self, workspace)
+        return _Session(self, workspace, ["execute"])
 
     def demonstrate(self, task: Task) -> Script:
         plan = plan_fix(task, self.reference(task), can_test=self.can_test(task))._replace(outlines=[])
@@ -49,12 +47,11 @@ class ShellEnv(RepairEnv):
         return Script(instance_id=task.instance_id, turns=turns)
 
 
-class _Session:
-    def __init__(self, env: ShellEnv, workspace: Workspace) -> None:
-        self.env, task, settings = env, workspace.task, env.config.env
-        self.tools = ToolUse(workspace, ["execute"], settings.max_observation_chars)
-        opening = env.opening(SYSTEM, EXAMPLE, task, self.tools.files, env.note_on_tests(task))
-        self.prompt = opening.replace(forced_turn=fenced("ls") if settings.force_first_tool else None)
+class _Session(AgentSession):
+    system, example, reading_tool, forced_turn = SYSTEM, EXAMPLE, "cat", fenced("ls")
+
+    def opening(self, system: str, example: Sequence[Message], note: str = "") -> Prompt:
+        return super().opening(system, example, note).replace(tools=(), stop_texts=())
 
     def step(self, text: str, *, cut_off: bool = False, forced: bool = False) -> Step:
         blocks = code_blocks(text, cut_off=cut_off)
@@ -66,16 +63,13 @@ class _Session:
         if not commands and all(block.language and block.closed for block in blocks):
             return Step(done=True)
         if len(commands) != 1 or not commands[0].closed or not commands[0].text.strip():
-            self.tools.unreadable += 1
+            self.unreadable += 1
             problem = f"Nothing was run. Write exactly one block, like this:\n{fenced('ls')}"
             if not all(block.closed for block in blocks):
                 problem += "\nIt is unclear where yours ends. Close its quotes, heredocs and fence."
             return Step(observations=(problem,), role="user")
         call = ToolCall(name="execute", arguments={"command": commands[0].text})
-        return Step(observations=(self.tools.run(call, forced=forced),), role="user", calls=(call,))
-
-    def finish(self) -> Outcome:
-        return self.env.outcome(self.tools)
+        return Step(observations=(self.run(call, forced=forced),), role="user", calls=(call,))
 
 
 def _command(encodings: Mapping[str, str], call: ToolCall) -> str:

@@ -20,6 +20,8 @@ class Mistake(Exception):
 
 
 class Place(NamedTuple):
+    """Where a written path leads, with a note for the model if that is not quite what it wrote."""
+
     path: str
     """Relative to the repository, with no symlink in it. The root is ""."""
     note: str = ""

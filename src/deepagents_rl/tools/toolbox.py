@@ -1,10 +1,13 @@
-"""The seven tools. A mistake in a call is an observation, never an exception."""
+"""The seven tools. A mistake in a call is an observation, never an exception.
+
+Their names and arguments are those of LangChain's `deepagents`.
+"""
 
 import os
 import posixpath
 import re
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -16,11 +19,14 @@ from deepagents_rl.sandbox.workspace import Workspace
 from deepagents_rl.tasks.paths import is_code
 from deepagents_rl.tasks.trees import PATH_ERRORS, folders_above
 from deepagents_rl.tools import editing
-from deepagents_rl.tools.matches import Match, describe, source_first
-from deepagents_rl.tools.outlines import outline
+from deepagents_rl.tools.parsing import check, signatures
+from deepagents_rl.tools.parsing.scanning import Draft
 from deepagents_rl.tools.paths import Mistake, files_under, locate, matching
-from deepagents_rl.tools.schemas import READ_LINES, TOOL_NAMES, TOOL_SCHEMAS
+from deepagents_rl.tools.summaries import Match, describe, outline, source_first
 
+READ_LINES = 100
+"""Lines in a read that gives no limit."""
+_TYPES = {str: "string", int: "integer", bool: "boolean"}
 _MAX_RESULTS = 100
 _MAX_GLOBBED = 30
 _MAX_OUTLINE_CHARS = 1500
@@ -30,7 +36,35 @@ _FOOTER = 60
 """Characters kept free for the line that says what was left out."""
 
 
+def _schema(name: str, description: str, required: tuple[str, ...], **defaults: object) -> dict[str, Any]:
+    properties: dict[str, Any] = {argument: {"type": "string"} for argument in required}
+    properties |= {argument: {"type": _TYPES[type(value)], "default": value} for argument, value in defaults.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(required)}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+TOOL_SCHEMAS = {
+    schema["function"]["name"]: schema
+    for schema in (
+        _schema("ls", "List a folder.", (), path="/"),
+        _schema("glob", "Find files by name, such as *.py.", ("pattern",), path="/"),
+        _schema("grep", "Find literal text in files.", ("pattern",), path="/"),
+        _schema("read_file", "Read a file's lines.", ("file_path",), offset=0, limit=READ_LINES),
+        _schema("write_file", "Write a whole file.", ("file_path", "content")),
+        _schema(
+            "edit_file", "Replace exact text in a file.", ("file_path", "old_string", "new_string"), replace_all=False
+        ),
+        _schema("execute", "Run a shell command in the repository.", ("command",)),
+    )
+}
+"""The tools as the model is told of them. Every word is paid for in every prompt."""
+TOOL_NAMES = tuple(TOOL_SCHEMAS)
+READ_ONLY_TOOLS = ("ls", "glob", "grep", "read_file")
+
+
 class ToolResult(Record):
+    """What one call gave: `text` is for the model, and the rest is for the reward."""
+
     text: str
     ok: bool = True
     path: str | None = None
@@ -40,20 +74,19 @@ class ToolResult(Record):
 
 
 class Toolbox:
-    """`execute` is left out where no sandbox works."""
+    """Runs calls of the tools in one workspace. `execute` is left out where no sandbox works."""
 
     def __init__(self, workspace: Workspace, *, names: Sequence[str] = TOOL_NAMES, max_chars: int = 8000) -> None:
         self.workspace, self.max_chars = workspace, max_chars
-        self.names = tuple(name for name in names if name != "execute" or workspace.can_execute)
-        self.schemas = tuple(TOOL_SCHEMAS[name] for name in self.names)
+        self.schemas = tuple(TOOL_SCHEMAS[name] for name in names if name != "execute" or workspace.can_execute)
 
     def call(self, call: ToolCall) -> ToolResult:
+        checked, problem = check(Draft(call.name, call.arguments), signatures(self.schemas))
         try:
-            if call.name not in self.names:
-                raise Mistake(f"There is no tool {call.name[:40]}. Use one of: {', '.join(self.names)}.")
-            arguments = _checked(call.name, call.arguments)
+            if checked is None:
+                raise Mistake(problem.removeprefix("Error: "))
             with blaming_the_model(self.workspace):
-                result: ToolResult = getattr(self, f"_{call.name}")(**arguments)
+                result: ToolResult = getattr(self, f"_{checked.name}")(**checked.arguments)
         except Mistake as mistake:
             result = ToolResult(text=f"Error: {mistake}", ok=False)
         # A file's name can hold bytes that no tokenizer takes.
@@ -211,24 +244,3 @@ def read_replaceable(workspace: Workspace, path: str) -> bytes:
         if os.path.lexists(workspace.root / folder) and not (workspace.root / folder).is_dir():
             raise Mistake(f"{folder} is a file, not a folder.")
     return read_bytes(workspace, path) if os.path.lexists(workspace.root / path) else b""
-
-
-def _checked(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that the tool takes, as their types. Small models quote numbers and add arguments."""
-    parameters = TOOL_SCHEMAS[name]["function"]["parameters"]
-    arguments: dict[str, Any] = {}
-    for key, schema in parameters["properties"].items():
-        value, kind = given.get(key), schema["type"]
-        word = str(value).strip().lower() if isinstance(value, str | int | float) else ""
-        if value is None:
-            if key in parameters["required"]:
-                raise Mistake(f"{name} needs {', '.join(parameters['required'])}; {key} is missing.")
-        elif kind == "string" and isinstance(value, str | int | float):
-            arguments[key] = str(value)
-        elif kind == "integer" and re.fullmatch(r"-?\d{1,18}(\.0)?", word):
-            arguments[key] = int(word.removesuffix(".0"))
-        elif kind == "boolean" and word in ("true", "false", "1", "0"):
-            arguments[key] = word in ("true", "1")
-        else:
-            raise Mistake(f"{key} must be {'an' if kind == 'integer' else 'a'} {kind}.")
-    return arguments

@@ -87,7 +87,7 @@ def test_extra_turns_earn_nothing(played):
     assert played["right"].reward > played["second try"].reward == played["slow"].reward > played["near"].reward
 
 
-def test_reading_is_free_and_gutting_is_no_likeness(played):
+def test_reading_is_free_and_gutting_is_no_similarity(played):
     assert played["reads first"].reward == played["right"].reward
     assert played["guts"].reward_parts["likeness"] == 0 and played["guts"].reward <= played["look"].reward
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from deepagents_rl.envs.search_replace.blocks import (
     MAX_BLOCKS,
-    Block,
+    EditBlock,
     Failure,
     apply_blocks,
     blocks_between,
@@ -14,7 +14,7 @@ from deepagents_rl.envs.search_replace.blocks import (
 
 THINK = "<think>It subtracts.</think>\n"
 BLOCK = "### calc.py\n<<<<<<< SEARCH\n    return a - b\n=======\n    return a + b\n>>>>>>> REPLACE"
-PARSED = Block("calc.py", ("    return a - b",), ("    return a + b",))
+PARSED = EditBlock("calc.py", ("    return a - b",), ("    return a + b",))
 MARKUP = ["<<<<<<< SEARCH", "=======", "========", ">>>>>>> REPLACE", "### a.py", "```", "<think>", "</think>"]
 LINE = st.sampled_from([*MARKUP, "", " ", "\tx", "    x", "x", "x  ", "é\f"]) | st.text("ab =<>", max_size=9)
 
@@ -73,10 +73,10 @@ def test_a_header_serves_the_blocks_after_it():
 @pytest.mark.parametrize(
     "block",
     [
-        Block("a.py", ("x = 1",), ("x = 2",)),
-        Block("a.py", ("    x =",), ("    y =",)),
-        Block("a.py", (), ("x = 2",)),
-        Block("../a.py", ("    x = 1",), ("    x = 2",)),
+        EditBlock("a.py", ("x = 1",), ("x = 2",)),
+        EditBlock("a.py", ("    x =",), ("    y =",)),
+        EditBlock("a.py", (), ("x = 2",)),
+        EditBlock("../a.py", ("    x = 1",), ("    x = 2",)),
     ],
 )
 def test_a_search_is_whole_lines_of_a_shown_file_with_their_indentation(block):
@@ -84,11 +84,11 @@ def test_a_search_is_whole_lines_of_a_shown_file_with_their_indentation(block):
 
 
 def test_blocks_that_change_nothing_are_no_patch():
-    assert apply_blocks({"a": "x\n"}, [Block("a", ("x",), ("x",))]) is Failure.NO_PATCH_CONTENT
+    assert apply_blocks({"a": "x\n"}, [EditBlock("a", ("x",), ("x",))]) is Failure.NO_PATCH_CONTENT
 
 
 def test_of_several_matches_the_shown_one_is_taken_even_after_lines_have_moved():
-    blocks = [Block("a", ("top",), ("1", "2", "3", "4")), Block("a", ("x",), ("y",))]
+    blocks = [EditBlock("a", ("top",), ("1", "2", "3", "4")), EditBlock("a", ("x",), ("y",))]
     shown = {"a": [range(1), range(3, 4)]}
     assert apply_blocks({"a": "top\nx\n-\nx\n"}, blocks, shown) == {"a": "1\n2\n3\n4\nx\n-\ny\n"}
 

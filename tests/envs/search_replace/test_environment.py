@@ -4,7 +4,7 @@ import pytest
 
 from deepagents_rl.agent.budget import estimate_prompt
 from deepagents_rl.envs.code.fixed_files import fixed_files
-from deepagents_rl.envs.search_replace.blocks import Block, Failure, format_blocks
+from deepagents_rl.envs.search_replace.blocks import EditBlock, Failure, format_blocks
 from deepagents_rl.errors import InputError
 from deepagents_rl.tasks import load_tasks
 from deepagents_rl.tasks.patches.applying import apply_patch
@@ -17,7 +17,7 @@ OLD = "    return a - b"
 
 
 def edit(*new, old=OLD):
-    return "<think>Hm.</think>\n" + format_blocks([Block("calc.py", (old,), new)])
+    return "<think>Hm.</think>\n" + format_blocks([EditBlock("calc.py", (old,), new)])
 
 
 def oracle_row(**changes):

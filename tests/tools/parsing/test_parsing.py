@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from deepagents_rl.records import ToolCall
 from deepagents_rl.tools.parsing import MAX_CALLS, format_call, parse_tool_calls
-from deepagents_rl.tools.schemas import TOOL_SCHEMAS
+from deepagents_rl.tools.toolbox import TOOL_SCHEMAS
 
 SCHEMAS = list(TOOL_SCHEMAS.values())
 READ = ToolCall(name="read_file", arguments={"file_path": "a.py"})
@@ -163,7 +163,7 @@ def test_a_bad_call_is_not_run_and_the_model_is_told_why(text, told):
 
 def test_a_broken_call_does_not_swallow_the_next():
     parsed = parse('<tool_call>{"name": "ls", "arguments": {"path": "a}}</tool_call>' + format_call(READ))
-    assert [request.call for request in parsed.requests] == [None, READ]
+    assert [attempt.call for attempt in parsed.attempts] == [None, READ]
 
 
 def test_an_unknown_argument_is_dropped_with_a_note():
@@ -203,7 +203,7 @@ tricky_text = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=3
 @settings(max_examples=300)
 @given(tricky_text, st.booleans())
 def test_any_text_gives_calls_or_problems(text, cut_off):
-    for call, problem in parse(text, cut_off).requests:
+    for call, problem in parse(text, cut_off).attempts:
         assert problem or call.name in TOOL_SCHEMAS
 
 
@@ -260,4 +260,4 @@ def test_work_grows_linearly():
 def test_a_huge_turn_of_anything_is_parsed(opening):
     """Work that is quadratic inside a regular expression, where no step is counted, would take hours here."""
     for piece in REPEATED:
-        assert len(parse(opening + piece * (300_000 // len(piece))).requests) <= MAX_CALLS + 1
+        assert len(parse(opening + piece * (300_000 // len(piece))).attempts) <= MAX_CALLS + 1

@@ -17,7 +17,7 @@ from deepagents_rl.tools.editing import decode
 _LINK_OR_SUBMODULE = re.compile(r"^(?:index|new|old|deleted) .* 1[26]0000$", re.MULTILINE)
 
 
-class Change(NamedTuple):
+class FileChange(NamedTuple):
     """One text file. A side is None where the file does not exist; a renamed file keeps its old `path`."""
 
     path: str
@@ -40,7 +40,7 @@ class Change(NamedTuple):
         return self.is_python and outline(self.before or "") is not None and outline(self.after or "") is None
 
 
-def changes_of(patch: str, read: Callable[[str], bytes | None], *, as_utf8: bool = False) -> list[Change]:
+def changes_of(patch: str, read: Callable[[str], bytes | None], *, as_utf8: bool = False) -> list[FileChange]:
     """What a patch does to the text files that `read` gives by path. Raises `PatchError` if it does not fit.
 
     `as_utf8` is for files that a dataset has decoded already, so that what they declare no longer holds.
@@ -48,11 +48,11 @@ def changes_of(patch: str, read: Callable[[str], bytes | None], *, as_utf8: bool
     changes = []
     for path, before, after in _contents(patch, read):
         (old, was), (new, now) = (_text(content, as_utf8) for content in (before, after))
-        changes.append(Change(path, old, new, now if was == "utf-8" and (old or "").isascii() else was))
+        changes.append(FileChange(path, old, new, now if was == "utf-8" and (old or "").isascii() else was))
     return changes
 
 
-def reference_changes(task: Task) -> list[Change]:
+def reference_changes(task: Task) -> list[FileChange]:
     """The task's reference fix, from its source with the bug planted. Needs no workspace."""
     if not task.patch.strip():
         return []

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from deepagents_rl.envs.code.changes import Change, changes_of, reference_changes
-from deepagents_rl.envs.rewards.similarity import change_likeness
+from deepagents_rl.envs.code.changes import FileChange, changes_of, reference_changes
+from deepagents_rl.envs.code.similarity import change_similarity
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Task
 from deepagents_rl.tasks.patches.parsing import PatchError, patch_bytes
@@ -14,7 +14,7 @@ from deepagents_rl.tools.editing import encoding_after
 
 @dataclass(frozen=True)
 class FixedFile:
-    """A file that does not exist, before or after, is empty text."""
+    """A text file before and after the reference fix. Where it does not exist, it is empty."""
 
     path: str
     before: str
@@ -44,11 +44,11 @@ def fixed_files(task: Task, listed: Mapping[str, str] | None = None) -> tuple[Fi
     return tuple(_without_mark(change) for change in changes if (change.before or "") != (change.after or ""))
 
 
-def likeness_to_fix(edits: Mapping[FixedFile, str]) -> float:
+def similarity_to_fix(edits: Mapping[FixedFile, str]) -> float:
     """How like the reference fix these new texts are. `edits` holds every file of the fix."""
-    return change_likeness(
-        [Change(file.path, file.before, text) for file, text in edits.items()],
-        [Change(file.path, file.before, file.after) for file in edits],
+    return change_similarity(
+        [FileChange(file.path, file.before, text) for file, text in edits.items()],
+        [FileChange(file.path, file.before, file.after) for file in edits],
     )
 
 
@@ -57,7 +57,7 @@ def diff_files(edits: Mapping[FixedFile, str]) -> str:
     return "".join(make_patch(file.path, file.stored(file.before), file.stored(text)) for file, text in edits.items())
 
 
-def _without_mark(change: Change) -> FixedFile:
+def _without_mark(change: FileChange) -> FixedFile:
     before, after = change.before or "", change.after or ""
     if before.startswith("\ufeff") and after.startswith("\ufeff"):
         return FixedFile(change.path, before[1:], after[1:], "utf-8-sig")

@@ -17,7 +17,7 @@ _LONGEST_SOURCE = 2_000_000
 _PARSING = threading.Lock()  # neither the warning filters nor CPython's syntax-tree builder is safe across threads
 
 
-class Function(NamedTuple):
+class FunctionSpan(NamedTuple):
     """A function or method with its 1-based inclusive lines, decorators included. Inner functions are part of it."""
 
     name: str
@@ -28,7 +28,7 @@ class Function(NamedTuple):
 class Outline(NamedTuple):
     """What is known of a source that parses."""
 
-    functions: tuple[Function, ...]
+    functions: tuple[FunctionSpan, ...]
     code: dict[str, int]
     """A hash of each function's code and of `MODULE`'s, blind to comments, layout, docstrings and `pass`."""
     docstring_lines: frozenset[int]
@@ -48,7 +48,7 @@ def outline(source: str) -> Outline | None:
         functions, dumps = [], defaultdict(list)
         for name, node in _definitions(tree, ""):
             first = min(part.lineno for part in (node, *node.decorator_list))
-            functions.append(Function(name, first, node.end_lineno or first))
+            functions.append(FunctionSpan(name, first, node.end_lineno or first))
             dumps[name].append(ast.dump(node))
             node.body, node.decorator_list, node.returns = [], [], None
             node.args = ast.arguments([], [], None, [], [], None, [])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from deepagents_rl.envs.code.fixed_files import FixedFile
 from deepagents_rl.envs.code.lines import replace_lines, rewrites, split_lines
-from deepagents_rl.envs.code.symbols import Function, changed_functions, outline
+from deepagents_rl.envs.code.symbols import FunctionSpan, changed_functions, outline
 
 MAX_FIX_LINES = 1000
 """Comparing a proposal with the original is quadratic at worst."""
@@ -17,7 +17,9 @@ _LINE_NUMBER = re.compile(r"^\d{1,7}+\|")
 
 
 class Fix(NamedTuple):
-    function: Function
+    """A function put in place of its namesake: the reference fix, or one that the model proposed."""
+
+    function: FunctionSpan
     lines: frozenset[int]
     """The 1-based lines of the original that it changes."""
     source: str
@@ -26,8 +28,10 @@ class Fix(NamedTuple):
 
 @dataclass(frozen=True)
 class Bug:
+    """A task whose fix lies in one function of one file."""
+
     file: FixedFile
-    functions: tuple[Function, ...]
+    functions: tuple[FunctionSpan, ...]
     """All the functions of the file."""
     reference: Fix
     fixed_code: str
@@ -66,7 +70,7 @@ def read_fix(bug: Bug, detail: str) -> Fix | str:
         return f"{bug.file.path} has no function named {name}."
     original, written = split_lines(bug.file.before), {line.strip() for line in code}
 
-    def overlap(function: Function) -> float:
+    def overlap(function: FunctionSpan) -> float:
         own = {line.strip() for line in original[function.first - 1 : function.last]}
         return len(own & written) / len(own | written)
 
@@ -83,11 +87,11 @@ def read_fix(bug: Bug, detail: str) -> Fix | str:
     return fix if changed else "That function's code is unchanged."
 
 
-def short_name(function: Function) -> str:
+def short_name(function: FunctionSpan) -> str:
     return function.name.rpartition(".")[2]
 
 
-def _fit(source: str, function: Function, code: list[str]) -> Fix:
+def _fit(source: str, function: FunctionSpan, code: list[str]) -> Fix:
     span = range(function.first - 1, function.last)
     lines: set[int] = set()
     for old, _ in rewrites(split_lines(source)[span.start : span.stop], code):

@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from math import fsum
 
-from deepagents_rl.envs.base import Environment, Outcome, Score, Session
+from deepagents_rl.envs.base import Environment, Outcome, Score, Session, playable
 from deepagents_rl.envs.code.fixed_files import fixed_files
 from deepagents_rl.envs.debugger.bugs import Bug, find_bug, short_name
 from deepagents_rl.envs.debugger.diagnosis import describe_bug
 from deepagents_rl.envs.debugger.prompts import opening
-from deepagents_rl.envs.debugger.session import Debugging
+from deepagents_rl.envs.debugger.session import DebuggerSession
 from deepagents_rl.envs.debugger.turns import Action, Confidence, Statement, format_turn
 from deepagents_rl.envs.prompts.excerpts import prompt_budget, token_bound
-from deepagents_rl.envs.rewards.presets import harmlessness
-from deepagents_rl.envs.selection import playable
+from deepagents_rl.envs.rewards.part import damage_factor
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Script, Task, Verdict
 from deepagents_rl.tasks import python_env
@@ -27,6 +26,8 @@ _DISCOUNT = 0.9
 
 
 class DebuggerEnv(Environment):
+    """The model reasons about a bug in one function, and earns for its diagnosis as well as for its fix."""
+
     name = "debugger"
     needs_answer = needs_issue = True
 
@@ -54,7 +55,7 @@ class DebuggerEnv(Environment):
     def open(self, task: Task) -> Iterator[Session]:
         bug, limits = _bug(task), self.config.env
         with ExitStack() as stack:
-            yield Debugging(
+            yield DebuggerSession(
                 opening(task, bug, prompt_budget(limits), example=limits.worked_example),
                 bug,
                 lambda: stack.enter_context(self.sandbox.workspace(task)),
@@ -73,7 +74,7 @@ class DebuggerEnv(Environment):
             # A Brier score, so the confidence that pays best is the true chance of passing.
             "hypothesis": evidence["hypothesis"] * (1 - (evidence["certainty"] - passed) ** 2 / 2),
             "fix": fix,
-            "likeness": evidence["likeness"] * harmlessness(verdict),
+            "likeness": evidence["likeness"] * damage_factor(verdict),
             # With `fix` as the potential, the discounted shaping rewards of all the turns sum to this.
             "efficiency": fix * _DISCOUNT ** (evidence["turns"] - 1),
         }

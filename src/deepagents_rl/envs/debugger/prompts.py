@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from deepagents_rl.envs.base import Prompt
+from deepagents_rl.envs.base import Prompt, printable
 from deepagents_rl.envs.code.lines import split_lines
 from deepagents_rl.envs.debugger.bugs import Bug
 from deepagents_rl.envs.debugger.turns import Action, Confidence, Statement, format_turn
 from deepagents_rl.envs.prompts.excerpts import choose_windows, excerpt, prompt_bound, room_beside, token_bound
-from deepagents_rl.envs.tool_use import printable
+from deepagents_rl.envs.prompts.worked_example import AREA_FIXED, AREA_ISSUE, AREA_PATH, AREA_SOURCE
 from deepagents_rl.records import Message, Task
 
 _RULES = Message(
@@ -19,14 +19,12 @@ CONFIDENCE: low, medium or high
 ACTION: inspect_lines, run_tests, request_context, propose_fix or give_up
 DETAIL: the lines to inspect, the name to look up, or the complete fixed function""",
 )
-_EXAMPLE_ISSUE = "area(2, 3) returns 5, not 6."
-_EXAMPLE_SOURCE = "def area(width, height):\n    return width + height"
 _EXAMPLE_TURN = Statement(
     observation="area returns the sum of the sides.",
     hypothesis="Line 2 uses + on width and height, where it should use *.",
     confidence=Confidence.HIGH,
     action=Action.PROPOSE_FIX,
-    detail="def area(width, height):\n    return width * height",
+    detail=AREA_FIXED,
 )
 
 
@@ -35,7 +33,7 @@ def opening(task: Task, bug: Bug, budget: int, *, example: bool) -> Prompt:
     messages = [_RULES]
     if example:
         messages += [
-            _request(_EXAMPLE_ISSUE, "shapes.py", "\n".join(numbered(_EXAMPLE_SOURCE))),
+            _request(AREA_ISSUE, AREA_PATH, "\n".join(numbered(AREA_SOURCE))),
             Message(role="assistant", content=format_turn(_EXAMPLE_TURN)),
         ]
     issue, path, lines = printable(task.problem_statement.strip()), bug.file.path, numbered(bug.file.before)

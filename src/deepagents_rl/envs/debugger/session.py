@@ -4,13 +4,12 @@ from collections.abc import Callable
 from functools import cached_property
 from itertools import islice
 
-from deepagents_rl.envs.base import Outcome, Prompt, Step
-from deepagents_rl.envs.code.fixed_files import diff_files, likeness_to_fix
+from deepagents_rl.envs.base import CUT_OFF, Outcome, Prompt, Step, printable
+from deepagents_rl.envs.code.fixed_files import diff_files, similarity_to_fix
 from deepagents_rl.envs.debugger.bugs import Bug, Fix, read_fix
 from deepagents_rl.envs.debugger.diagnosis import hypothesis_score, localization_score
 from deepagents_rl.envs.debugger.prompts import numbered
 from deepagents_rl.envs.debugger.turns import Action, Confidence, Statement, line_spans, parse_turn
-from deepagents_rl.envs.tool_use import CUT_OFF, printable
 from deepagents_rl.records import ToolCall
 from deepagents_rl.sandbox import Workspace
 from deepagents_rl.tools.toolbox import Toolbox
@@ -21,7 +20,9 @@ _NO_TESTS = (4, 5)
 _CERTAINTY = {Confidence.LOW: 0.0, Confidence.MEDIUM: 0.5, Confidence.HIGH: 1.0}
 
 
-class Debugging:
+class DebuggerSession:
+    """Carries out each turn's action, and keeps the one statement and the one fix that will be scored."""
+
     def __init__(
         self, prompt: Prompt, bug: Bug, open_workspace: Callable[[], Workspace], test_cmd: str | None, max_chars: int
     ) -> None:
@@ -74,7 +75,7 @@ class Debugging:
             "hypothesis": hypothesis_score(self.bug, self.statement.hypothesis),
             "certainty": self.certainty,
             "localization": localization_score(self.bug, self.statement, self.fix),
-            "likeness": likeness_to_fix(edits),
+            "likeness": similarity_to_fix(edits),
             "turns": max(self.turns - self.readings, 1),  # reading the code is free
         }
         return Outcome(patch=diff_files(edits), needs_tests=self.fix is not None, evidence=evidence, metrics=metrics)

@@ -15,12 +15,16 @@ CITATION = re.compile(rf"\blines? {_SPAN}(?:(?:,? and |,? or |, ?){_SPAN})*+", r
 
 
 class Confidence(StrEnum):
+    """How sure the model says that it is of its hypothesis."""
+
     LOW = "low"
     MEDIUM = "medium"
     HIGH = "high"
 
 
 class Action(StrEnum):
+    """What the model can do in one turn."""
+
     INSPECT_LINES = "inspect_lines"
     RUN_TESTS = "run_tests"
     REQUEST_CONTEXT = "request_context"

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from deepagents_rl.config import Config
-from deepagents_rl.envs.base import Environment, Outcome, Prompt, Score, Session, Step
+from deepagents_rl.envs.base import Environment, OneTurnSession, Outcome, Prompt, Score, Session
 from deepagents_rl.envs.pivot.loading import load_pivots, pivot_of
-from deepagents_rl.envs.pivot.matching import Match, match_answer
+from deepagents_rl.envs.pivot.matching import ActionMatch, match_answer
 from deepagents_rl.envs.pivot.rows import Pivot
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Message, Script, Task, ToolCall, Verdict
@@ -40,7 +41,14 @@ class PivotEnv(Environment):
 
     @contextmanager
     def open(self, task: Task) -> Iterator[Session]:
-        yield _Continuing(pivot_of(task), example=self.config.env.worked_example)
+        pivot = pivot_of(task)
+        prompt = Prompt(
+            messages=_with_example(pivot) if self.config.env.worked_example else pivot.messages,
+            tools=pivot.tools,
+            cuttable=tuple(message.content for message in pivot.messages),
+            stop_texts=("<tool_response>",),
+        )
+        yield OneTurnSession(prompt, partial(_judge, pivot))
 
     def score(self, task: Task, outcome: Outcome, verdict: Verdict | None) -> Score:
         if outcome.failure:
@@ -59,32 +67,17 @@ class PivotEnv(Environment):
         return Script(instance_id=task.instance_id, turns=(turn,))
 
 
-class _Continuing:
-    def __init__(self, pivot: Pivot, *, example: bool) -> None:
-        self.pivot = pivot
-        self.prompt = Prompt(
-            messages=_with_example(pivot) if example else pivot.messages,
-            tools=pivot.tools,
-            cuttable=tuple(message.content for message in pivot.messages),
-            stop_texts=("<tool_response>",),
-        )
-        self.match: Match | None = None
-        self.cut_off = False
-
-    def step(self, text: str, *, cut_off: bool = False, forced: bool = False) -> Step:
-        self.match, self.cut_off = match_answer(self.pivot, text, cut_off=cut_off), cut_off
-        return Step(done=True)
-
-    def finish(self) -> Outcome:
-        tool, arguments, exact = self.match or Match()
-        metrics = {
-            "format_accuracy": float(self.match is not None),
-            "tool_accuracy": tool,
-            "argument_similarity": arguments,
-            "exact_match": float(exact),
-        }
-        failure = "length_cutoff" if self.cut_off else "no_action"
-        return Outcome(metrics=metrics, failure=failure if self.match is None else None)
+def _judge(pivot: Pivot, text: str | None, cut_off: bool) -> Outcome:
+    match = match_answer(pivot, text or "", cut_off=cut_off)
+    tool, arguments, exact = match or ActionMatch()
+    metrics = {
+        "format_accuracy": float(match is not None),
+        "tool_accuracy": tool,
+        "argument_similarity": arguments,
+        "exact_match": float(exact),
+    }
+    failure = "length_cutoff" if cut_off else "no_action"
+    return Outcome(metrics=metrics, failure=failure if match is None else None)
 
 
 def _with_example(pivot: Pivot) -> tuple[Message, ...]:

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from rapidfuzz.distance import Indel
 
 from deepagents_rl.envs.pivot.rows import Pivot
-from deepagents_rl.envs.tool_use import without_thinking
 from deepagents_rl.records import ToolCall
-from deepagents_rl.tools.parsing import MAX_CALLS, parse_tool_calls
+from deepagents_rl.tools.parsing import MAX_CALLS, parse_tool_calls, without_thinking
 
 _IGNORED = ("security_risk",)
 """The recorded agent's opinion of its own call, which changes nothing that the call does."""
@@ -21,15 +20,15 @@ _MOST_TOKENS = 20_000
 """Comparing takes time for the product of the lengths."""
 
 
-class Match(NamedTuple):
-    """`tool` and `arguments` are means over the expected calls, from 0 to 1."""
+class ActionMatch(NamedTuple):
+    """How well an answer matches. `tool` and `arguments` are means over the expected calls, from 0 to 1."""
 
     tool: float = 0.0
     arguments: float = 0.0
     exact: bool = False
 
 
-def match_answer(pivot: Pivot, text: str, *, cut_off: bool = False) -> Match | None:
+def match_answer(pivot: Pivot, text: str, *, cut_off: bool = False) -> ActionMatch | None:
     """None if the answer holds no action.
 
     Only as many of its calls count as were expected, so listing every tool does not pay. Their order does not matter.
@@ -42,28 +41,28 @@ def match_answer(pivot: Pivot, text: str, *, cut_off: bool = False) -> Match | N
     if isinstance(pivot.expected, str) and not parsed.attempted:
         said = without_thinking(text).strip()
         similarity = _similarity(said, pivot.expected)
-        return Match(1.0, similarity, similarity == 1) if said and not cut_off else None
+        return ActionMatch(1.0, similarity, similarity == 1) if said and not cut_off else None
     from scipy.optimize import linear_sum_assignment  # slow to import, and every command imports this module
 
     count = min(len(pivot.expected_calls), MAX_CALLS) or 1
-    calls = [request.call for request in parsed.requests[:count] if request.call]
+    calls = [attempt.call for attempt in parsed.attempts[:count] if attempt.call]
     if not calls:
         return None
     matches = [[_match_call(call, wanted, functions) for wanted in pivot.expected_calls] for call in calls]
     best = linear_sum_assignment([[match.tool + match.arguments for match in row] for row in matches], maximize=True)
     paired = [matches[row][column] for row, column in zip(*best, strict=True)]
     tools, arguments = sum(match.tool for match in paired), sum(match.arguments for match in paired)
-    return Match(tools / count, arguments / count, arguments == count)
+    return ActionMatch(tools / count, arguments / count, arguments == count)
 
 
-def _match_call(call: ToolCall, expected: ToolCall, functions: Mapping[str, Any]) -> Match:
+def _match_call(call: ToolCall, expected: ToolCall, functions: Mapping[str, Any]) -> ActionMatch:
     if call.name != expected.name:
-        return Match()
+        return ActionMatch()
     schemas = functions[call.name]["parameters"]["properties"] if call.name in functions else {}
     given, wanted = (_effective(each.arguments, schemas) for each in (call, expected))
     scores = [_similarity(given[key], wanted[key]) if key in given and key in wanted else 0.0 for key in given | wanted]
     similarity = fmean(scores) if scores else 1.0
-    return Match(1.0, similarity, similarity == 1)
+    return ActionMatch(1.0, similarity, similarity == 1)
 
 
 def _effective(arguments: Mapping[str, Any], schemas: Mapping[str, Any]) -> dict[str, str]:

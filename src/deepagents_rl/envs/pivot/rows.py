@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from deepagents_rl.cache import digest
-from deepagents_rl.envs.tool_use import printable
+from deepagents_rl.envs.base import printable
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Message, Record, ToolCall
 from deepagents_rl.tasks.rows import json_safe

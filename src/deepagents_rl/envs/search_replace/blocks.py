@@ -15,6 +15,8 @@ _STRAY_MARKER = re.compile(r"\s*+(?:<{3,}+ ?SEARCH|>{3,}+ ?REPLACE)")
 
 
 class Failure(StrEnum):
+    """Why an answer could not be applied. The value is stored as the episode's `failure`."""
+
     LENGTH_CUTOFF = "length_cutoff"
     NO_THINK_TAGS = "no_think_tags"
     MALFORMED_THINK_TAGS = "malformed_think_tags"
@@ -24,13 +26,15 @@ class Failure(StrEnum):
     SEARCH_NOT_FOUND = "search_not_found"
 
 
-class Block(NamedTuple):
+class EditBlock(NamedTuple):
+    """One edit: the lines to look for in a file, and those to put in their place."""
+
     path: str
     search: tuple[str, ...]
     replace: tuple[str, ...]
 
 
-def parse_answer(text: str, *, require_think: bool) -> list[Block] | Failure:
+def parse_answer(text: str, *, require_think: bool) -> list[EditBlock] | Failure:
     """The blocks that follow the thinking. Drafts inside `<think>` are not part of the answer."""
     text = text.replace("\r\n", "\n")
     first_block = _OPENING.search(text)
@@ -53,7 +57,7 @@ def parse_answer(text: str, *, require_think: bool) -> list[Block] | Failure:
 
 
 def apply_blocks(
-    files: Mapping[str, str], blocks: Sequence[Block], shown: Mapping[str, Sequence[range]] | None = None
+    files: Mapping[str, str], blocks: Sequence[EditBlock], shown: Mapping[str, Sequence[range]] | None = None
 ) -> dict[str, str] | Failure:
     """The files after each block in turn. A block replaces whole lines, indentation included.
 
@@ -78,11 +82,11 @@ def apply_blocks(
     return Failure.NO_PATCH_CONTENT if edited == files else edited
 
 
-def blocks_between(path: str, before: str, after: str) -> list[Block]:
+def blocks_between(path: str, before: str, after: str) -> list[EditBlock]:
     """Blocks that turn one text into the other, each with just enough context to match only once."""
     lines, target = split_lines(before), split_lines(after)
     if after and not before and not target[-1]:
-        return [Block(path, (), tuple(target[:-1]))]
+        return [EditBlock(path, (), tuple(target[:-1]))]
     blocks = []
     for old, new in rewrites(lines, target):
         start, stop, context = new.start, new.start + len(old), 0  # the changes above are already made
@@ -90,12 +94,12 @@ def blocks_between(path: str, before: str, after: str) -> list[Block]:
             context += 1 + context // 4
         search = tuple(lines[span.start : span.stop])
         replace = (*lines[span.start : start], *target[new.start : new.stop], *lines[stop : span.stop])
-        blocks.append(Block(path, search, replace))
+        blocks.append(EditBlock(path, search, replace))
         lines[span.start : span.stop] = replace
     return blocks
 
 
-def format_blocks(blocks: Sequence[Block]) -> str:
+def format_blocks(blocks: Sequence[EditBlock]) -> str:
     """As in git, the markers grow longer when the code holds a line that looks like one."""
     written = []
     for path, search, replace in blocks:
@@ -106,7 +110,7 @@ def format_blocks(blocks: Sequence[Block]) -> str:
     return "\n".join(written)
 
 
-def _read_blocks(lines: Iterator[str]) -> tuple[list[Block] | Failure, list[str]]:
+def _read_blocks(lines: Iterator[str]) -> tuple[list[EditBlock] | Failure, list[str]]:
     """The blocks, or what is wrong with one, and the lines outside them."""
     blocks, prose, path = [], [], ""
     for line in lines:
@@ -114,21 +118,21 @@ def _read_blocks(lines: Iterator[str]) -> tuple[list[Block] | Failure, list[str]
             prose.append(line)
             if line.lstrip().startswith("### "):
                 path = line.strip()[4:].strip(" `").removeprefix("./").lstrip("/")
-        elif isinstance(block := _read_block(lines, path, len(opening[1])), Block):
+        elif isinstance(block := _read_block(lines, path, len(opening[1])), EditBlock):
             blocks.append(block)
         else:
             return block, prose
     return blocks, prose
 
 
-def _read_block(lines: Iterator[str], path: str, width: int) -> Block | Failure:
+def _read_block(lines: Iterator[str], path: str, width: int) -> EditBlock | Failure:
     opening, divider, closing = "<" * width, "=" * width, ">" * width
     openings, closings = (f"{opening} SEARCH", f"{opening}SEARCH"), (f"{closing} REPLACE", f"{closing}REPLACE")
     sides: list[list[str]] = [[]]
     for line in lines:
         marker = line.rstrip()
         if marker in closings and path and len(sides) > 1:
-            return Block(path, tuple(sides[0]), tuple(sides[1])) if len(sides) == 2 else Failure.AMBIGUOUS_DIVIDER
+            return EditBlock(path, tuple(sides[0]), tuple(sides[1])) if len(sides) == 2 else Failure.AMBIGUOUS_DIVIDER
         if marker in closings or marker in openings:
             break
         if marker == divider:

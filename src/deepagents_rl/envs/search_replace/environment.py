@@ -2,21 +2,20 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 from deepagents_rl.config import Config
-from deepagents_rl.config.environment import SearchReplaceConfig
-from deepagents_rl.envs.base import Environment, Outcome, Score, Session, Step
-from deepagents_rl.envs.code.changes import Change
-from deepagents_rl.envs.code.fixed_files import FixedFile, diff_files, fixed_files, likeness_to_fix
+from deepagents_rl.envs.base import Environment, OneTurnSession, Outcome, Score, Session, playable
+from deepagents_rl.envs.code.changes import FileChange
+from deepagents_rl.envs.code.fixed_files import FixedFile, diff_files, fixed_files, similarity_to_fix
+from deepagents_rl.envs.code.similarity import changes_code
 from deepagents_rl.envs.prompts.excerpts import prompt_budget
-from deepagents_rl.envs.rewards.presets import harmlessness
-from deepagents_rl.envs.rewards.similarity import changes_code
-from deepagents_rl.envs.search_replace.blocks import Failure, apply_blocks, blocks_between, parse_answer
+from deepagents_rl.envs.rewards.part import damage_factor
+from deepagents_rl.envs.search_replace.blocks import EditBlock, Failure, apply_blocks, blocks_between, parse_answer
 from deepagents_rl.envs.search_replace.oracle import listed_files, listing_of, with_columns
-from deepagents_rl.envs.search_replace.prompts import Question, answer, ask
-from deepagents_rl.envs.selection import playable
+from deepagents_rl.envs.search_replace.prompts import answer, ask
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Episode, Script, Task, Verdict
 from deepagents_rl.sandbox import Sandbox
@@ -26,6 +25,8 @@ _WINDOW = 32
 
 
 class SearchReplaceEnv(Environment):
+    """The model sees the files to fix and answers once with edits, which earn by their similarity to the fix."""
+
     name = "search_replace"
     needs_answer = True
 
@@ -51,18 +52,20 @@ class SearchReplaceEnv(Environment):
     def open(self, task: Task) -> Iterator[Session]:
         files, limits = self._files(task), self.config.env
         example = limits.worked_example and not self._example_retired
-        question = ask(task, files, prompt_budget(limits), think=self.settings.require_think, example=example)
-        yield _Answering(question, files, self.settings)
+        prompt, shown = ask(task, files, prompt_budget(limits), think=self.settings.require_think, example=example)
+        yield OneTurnSession(prompt, partial(self._judge, files, shown))
 
     def score(self, task: Task, outcome: Outcome, verdict: Verdict | None) -> Score:
         if outcome.failure:
             return self.bad_format()
-        likeness = outcome.metrics["similarity"]
+        similarity = outcome.metrics["similarity"]
         if verdict is None:
-            return Score(reward=likeness, parts={"likeness": likeness}, resolved=bool(outcome.metrics["exact_match"]))
+            return Score(
+                reward=similarity, parts={"likeness": similarity}, resolved=bool(outcome.metrics["exact_match"])
+            )
         if verdict.tampering and not verdict.resolved:
             return Score(reward=0.0)
-        parts = {"likeness": likeness * harmlessness(verdict) / 4, "tests": (verdict.pass_frac or 0.0) / 4}
+        parts = {"likeness": similarity * damage_factor(verdict) / 4, "tests": (verdict.pass_frac or 0.0) / 4}
         earned = sum(parts.values())
         if verdict.resolved:
             return Score(reward=1.0, parts=parts | {"resolved": 1 - earned}, resolved=True)
@@ -108,32 +111,28 @@ class SearchReplaceEnv(Environment):
             )
         return files
 
-
-class _Answering:
-    def __init__(self, question: Question, files: Sequence[FixedFile], settings: SearchReplaceConfig) -> None:
-        self.prompt, self.shown = question
-        self.files, self.settings = files, settings
-        self.result: dict[str, str] | Failure = Failure.NO_PATCH_CONTENT
-
-    def step(self, text: str, *, cut_off: bool = False, forced: bool = False) -> Step:
-        blocks = Failure.LENGTH_CUTOFF if cut_off else parse_answer(text, require_think=self.settings.require_think)
-        originals = {file.path: file.before for file in self.files}
-        self.result = blocks if isinstance(blocks, Failure) else apply_blocks(originals, blocks, self.shown)
-        return Step(role="user", done=True)
-
-    def finish(self) -> Outcome:
-        if isinstance(self.result, Failure):
+    def _judge(
+        self, files: Sequence[FixedFile], shown: Mapping[str, Sequence[range]], text: str | None, cut_off: bool
+    ) -> Outcome:
+        blocks: list[EditBlock] | Failure = Failure.LENGTH_CUTOFF if cut_off else Failure.NO_PATCH_CONTENT
+        if text is not None and not cut_off:
+            blocks = parse_answer(text, require_think=self.settings.require_think)
+        originals = {file.path: file.before for file in files}
+        result = blocks if isinstance(blocks, Failure) else apply_blocks(originals, blocks, shown)
+        if isinstance(result, Failure):
             return Outcome(
-                failure=self.result.value,
+                failure=result.value,
                 metrics={"format_accuracy": 0.0, "similarity": 0.0, "exact_match": 0.0},
-                trainable=self.settings.train_on_cutoffs or self.result is not Failure.LENGTH_CUTOFF,
+                trainable=self.settings.train_on_cutoffs or result is not Failure.LENGTH_CUTOFF,
             )
-        edits = {file: self.result[file.path] for file in self.files}
-        likeness = likeness_to_fix(edits)
-        # Likeness is blind to place: the right line in the wrong function is no match.
-        exact = likeness == 1 and not any(changes_code(Change(f.path, text, f.after)) for f, text in edits.items())
+        edits = {file: result[file.path] for file in files}
+        similarity = similarity_to_fix(edits)
+        # Similarity is blind to place: the right line in the wrong function is no match.
+        exact = similarity == 1 and not any(
+            changes_code(FileChange(f.path, text, f.after)) for f, text in edits.items()
+        )
         return Outcome(
             patch=diff_files(edits),
             needs_tests=self.settings.run_tests,
-            metrics={"format_accuracy": 1.0, "similarity": likeness, "exact_match": float(exact)},
+            metrics={"format_accuracy": 1.0, "similarity": similarity, "exact_match": float(exact)},
         )

@@ -1,39 +1,32 @@
 """What the model is shown."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-from deepagents_rl.envs.base import Prompt
+from deepagents_rl.envs.base import Prompt, printable
 from deepagents_rl.envs.code.fixed_files import FixedFile
 from deepagents_rl.envs.code.lines import rewrites, split_lines
 from deepagents_rl.envs.prompts.excerpts import choose_windows, excerpt, prompt_bound, room_beside
-from deepagents_rl.envs.search_replace.blocks import Block, format_blocks
-from deepagents_rl.envs.tool_use import printable
+from deepagents_rl.envs.prompts.worked_example import AREA_FIXED, AREA_ISSUE, AREA_PATH, AREA_SOURCE
+from deepagents_rl.envs.search_replace.blocks import EditBlock, format_blocks
 from deepagents_rl.records import Message, Task
 
 _THINK = "Think briefly in <think></think> tags, then write"
-_FORMAT = format_blocks([Block("path/of/file", ("old lines",), ("new lines",))])
-_EXAMPLE_ISSUE = "area(2, 3) returns 5, not 6."
-_EXAMPLE_FILE = {"shapes.py": "def area(width, height):\n    return width + height"}
+_FORMAT = format_blocks([EditBlock("path/of/file", ("old lines",), ("new lines",))])
 _EXAMPLE_THOUGHT = "area adds the sides. It should multiply them."
-_EXAMPLE_BLOCK = Block("shapes.py", ("    return width + height",), ("    return width * height",))
+_EXAMPLE_BLOCK = EditBlock(AREA_PATH, (split_lines(AREA_SOURCE)[-1],), (split_lines(AREA_FIXED)[-1],))
 _NEW_FILE = "[a new file: leave SEARCH empty]"
 
 
-class Question(NamedTuple):
-    prompt: Prompt
-    shown: dict[str, list[range]]
-    """The lines of each file that the prompt holds."""
-
-
-def ask(task: Task, files: Sequence[FixedFile], budget: int, *, think: bool, example: bool) -> Question:
-    """The issue, and as much of the files as `budget` tokens allow. The lines to change are always there."""
+def ask(
+    task: Task, files: Sequence[FixedFile], budget: int, *, think: bool, example: bool
+) -> tuple[Prompt, dict[str, list[range]]]:
+    """A prompt of about `budget` tokens, and the lines of each file that it shows. Those to change are always there."""
     rules = f"Fix the issue. {_THINK if think else 'Write'} SEARCH/REPLACE edits. Copy the SEARCH lines exactly."
     # Shown both, a small model copies the placeholders and not the example.
     opening = [Message(role="system", content=rules if example else f"{rules}\n{_FORMAT}")]
     if example:
         opening += [
-            _request(_EXAMPLE_ISSUE, _EXAMPLE_FILE),
+            _request(AREA_ISSUE, {AREA_PATH: AREA_SOURCE}),
             Message(role="assistant", content=answer(_EXAMPLE_THOUGHT, [_EXAMPLE_BLOCK], think=think)),
         ]
     issue = printable(task.problem_statement.strip())
@@ -42,10 +35,10 @@ def ask(task: Task, files: Sequence[FixedFile], budget: int, *, think: bool, exa
     room = budget - prompt_bound([*opening, _request("", dict.fromkeys(lines, _NEW_FILE))])
     shown = choose_windows(lines, needed, room_beside(issue, room), task.instance_id)
     listings = {file.path: excerpt(lines[file.path], shown[file.path]) if file.before else _NEW_FILE for file in files}
-    return Question(Prompt(messages=(*opening, _request(issue, listings)), cuttable=(issue,)), shown)
+    return Prompt(messages=(*opening, _request(issue, listings)), cuttable=(issue,)), shown
 
 
-def answer(thought: str, blocks: Sequence[Block], *, think: bool) -> str:
+def answer(thought: str, blocks: Sequence[EditBlock], *, think: bool) -> str:
     return (f"<think>{thought}</think>\n" if think else "") + format_blocks(blocks)
 
 

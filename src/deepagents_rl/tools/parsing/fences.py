@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from deepagents_rl.envs.tool_use import without_thinking
+from deepagents_rl.tools.parsing import without_thinking
 
 SHELLS = ("bash", "sh", "shell")
 
@@ -23,7 +23,7 @@ _REST_OF_QUOTE = {
 }
 
 
-class Block(NamedTuple):
+class CodeBlock(NamedTuple):
     """A fenced block. It is not `closed` if it has no end, or none that is certain."""
 
     language: str
@@ -31,12 +31,12 @@ class Block(NamedTuple):
     closed: bool
 
 
-def fenced(command: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", command))])
-    return f"{fence}bash\n{command}\n{fence}"
+def fenced(text: str, language: str = "bash") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
-def code_blocks(text: str, *, cut_off: bool = False) -> list[Block]:
+def code_blocks(text: str, *, cut_off: bool = False) -> list[CodeBlock]:
     """The fenced blocks outside the model's thinking. A longer fence may hold shorter ones, as in Markdown."""
     blocks = []
     lines = deque(without_thinking(text).replace("\r\n", "\n").split("\n"))
@@ -53,7 +53,7 @@ def code_blocks(text: str, *, cut_off: bool = False) -> list[Block]:
             body, closed = body[: end + 1], True  # bash can say best what is wrong with the quoting
         if closed:
             body[-1] = body[-1].rstrip().removesuffix(fence)
-        blocks.append(Block(language, "\n".join(body).strip(), closed))
+        blocks.append(CodeBlock(language, "\n".join(body).strip(), closed))
     return blocks
 
 

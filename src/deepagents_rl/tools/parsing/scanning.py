@@ -1,10 +1,9 @@
 """Finding the attempts at a call in a turn. The scan goes back once at most, so its time is linear in the text."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from deepagents_rl.tools.parsing.checking import Draft, Signature, tool_named
 from deepagents_rl.tools.parsing.literals import Reader, Unfinished, Unreadable
 
 _FORM = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
@@ -43,6 +42,28 @@ _END_OF_BARE = re.compile(rf"</?{_TAG}>|</think>|^```|\Z", re.MULTILINE)
 _NAME_KEYS = ("name", "tool", "tool_name", "function", "function_name", "action")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input", "tool_input", "action_input")
 _LOOK_BACK = 16
+
+
+class Draft(NamedTuple):
+    """A call as it was written."""
+
+    name: Any
+    arguments: Any
+    positional: Sequence[Any] = ()
+
+
+class Signature(NamedTuple):
+    """What a tool takes: the schema of each parameter, and the names of those that must be given."""
+
+    parameters: Mapping[str, Any]
+    required: Sequence[str]
+
+
+def tool_named(name: Any, tools: Mapping[str, Signature]) -> str | None:
+    """The tool that is meant, whatever the case and namespace."""
+    if not isinstance(name, str):
+        return None
+    return next((known for known in (name, name.strip().rpartition(".")[2].lower()) if known in tools), None)
 
 
 def scan(text: str, tools: Mapping[str, Signature], *, cut_off: bool) -> list[Draft | str]:

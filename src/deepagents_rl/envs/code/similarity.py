@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from rapidfuzz.distance import LCSseq
 
-from deepagents_rl.envs.code.changes import Change
+from deepagents_rl.envs.code.changes import FileChange
 from deepagents_rl.envs.code.symbols import outline
 
 _Item = TypeVar("_Item")
@@ -44,7 +44,7 @@ class _Edit(NamedTuple):
         return not any(token[1:].strip() for token in self.tokens)
 
 
-def change_likeness(changes: Sequence[Change], reference: Sequence[Change]) -> float:
+def change_similarity(changes: Sequence[FileChange], reference: Sequence[FileChange]) -> float:
     """From 0 to 1: the mean over the files whose code either side changes. The exact fix is 1, a comment 0."""
     split = _code_lines if _edits(reference, _code_lines) else _plain_lines  # a fix may itself be only a comment
     mine, wanted = _edits(changes, split), _edits(reference, split)
@@ -56,7 +56,7 @@ def change_likeness(changes: Sequence[Change], reference: Sequence[Change]) -> f
     )
 
 
-def changes_code(change: Change) -> bool:
+def changes_code(change: FileChange) -> bool:
     """Whether more than comments, docstrings, unreachable code and layout changed."""
     return bool(_edits([change], _code_lines))
 
@@ -86,7 +86,7 @@ def _ratio(a: list[str], b: list[str]) -> float:
     return 2 * LCSseq.similarity(a[:_LONGEST_ALIGNMENT], b[:_LONGEST_ALIGNMENT]) / (len(a) + len(b))
 
 
-def _edits(changes: Iterable[Change], split: Callable[[str, str], list[_Line]]) -> dict[str, _Edit]:
+def _edits(changes: Iterable[FileChange], split: Callable[[str, str], list[_Line]]) -> dict[str, _Edit]:
     edits: dict[str, _Edit] = defaultdict(lambda: _Edit([], []))
     for change in changes:
         if split is _code_lines and change.functions == set():
