@@ -47,7 +47,9 @@ class PackageIndex(LoopbackServer):
     def __init__(self):
         super().__init__()
         self.projects = {}
-        self.other_links = []
+        self.markup = ""
+        """Added to every project's page."""
+        self.moved = {}
         self.simple = f"{self.url}/simple"
 
     def publish(self, project, filename, data):
@@ -61,9 +63,11 @@ class PackageIndex(LoopbackServer):
             f'<a href="../../files/{project}/{name}#sha256={hashlib.sha256(data).hexdigest()}">{name}</a>\n'
             for name, data in self.projects[project].items()
         )
-        links += "".join(f'<a href="{link}">other</a>\n' for link in self.other_links)
+        links += self.markup
         return Reply(f"<!DOCTYPE html><html><body>{links}</body></html>".encode(), 200, {"Content-Type": "text/html"})
 
     @route("GET|HEAD", r"/files/([^/]+)/([^/]+)")
     def file(self, request, project, name):
+        if name in self.moved:
+            return Reply(status=302, headers={"Location": self.moved[name]})
         return self.projects[project][name]

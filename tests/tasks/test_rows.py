@@ -38,6 +38,13 @@ def test_unknown_columns_are_kept_as_json():
     assert task.extra == {"made": "2024-01-02T00:00:00", "meta": {"raw": "/w==", "scores": [1.5, None]}}
 
 
+def test_a_row_in_swebenchs_shape():
+    lists = {"FAIL_TO_PASS": '["t.py::a"]', "PASS_TO_PASS": "[]"}
+    task = read(repo="o/n", base_commit="a" * 40, version="1.10", environment_setup_commit="b" * 40, **lists)
+    assert (task.fail_to_pass, task.pass_to_pass, task.base_commit, task.image) == (("t.py::a",), (), "a" * 40, None)
+    assert task.extra == {"version": "1.10", "environment_setup_commit": "b" * 40}
+
+
 def test_oracle_tags_are_taken_off():
     task = read(patch=f"<patch>\n{FIX}\n</patch>", text="the files")
     assert (task.patch, task.extra) == (FIX, {"text": "the files"})

@@ -92,7 +92,7 @@ class _HubFile(HfFileSystemFile):
     """The Hub client's errors are `OSError`s, which the readers of rows would take for a damaged file."""
 
     def read(self, length: int = -1) -> bytes:
-        with _explained(self.resolved_path.repo_id):  # the client retries each range itself
+        with _explained(self.path.removeprefix("datasets/").partition("@")[0]):  # the client retries each range itself
             return super().read(length)
 
 

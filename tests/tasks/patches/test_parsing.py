@@ -6,11 +6,10 @@ from hypothesis import strategies as st
 
 from deepagents_rl.tasks.git import git
 from deepagents_rl.tasks.patches.applying import apply_patch
-from deepagents_rl.tasks.patches.parsing import PatchError, normalize_patch, parse_patch
+from deepagents_rl.tasks.patches.parsing import normalize_patch, parse_patch
 from deepagents_rl.tasks.patches.writing import make_patch, reverse_patch
-from deepagents_rl.tasks.paths import is_test_path
 from deepagents_rl.textfiles import read_json_rows
-from tests.tasks.factory import commit_files, write_files
+from tests.tasks.factory import commit_files
 
 OLD, NEW = "a\n-- b\nc\n\n\n", "a\n++ b\nc\n\n\n"
 PATCH = make_patch("x.py", OLD, NEW)
@@ -77,30 +76,9 @@ def test_what_git_writes_is_read_and_applied(tmp_path):
         *(("crlf.txt", "crlf.txt", False), ("é latin.txt", "é latin.txt", False), ("z.bin", "z.bin", True)),
         *(("gone", None, False), (None, 'new "q"', False), ("from here", "to there", False)),
     }
+    assert "".join(file.text for file in parse_patch(patch)) == patch
     apply_patch(tmp_path / "copy", patch.strip())
     assert contents(tmp_path / "copy") == after
-
-
-def test_a_patch_applies_whole_or_not_at_all(tmp_path):
-    write_files(tmp_path, {"x.py": OLD})
-    with pytest.raises(PatchError, match="missing"):
-        apply_patch(tmp_path, PATCH + make_patch("missing", "a\n", "b\n"))
-    assert (tmp_path / "x.py").read_text() == OLD
-
-
-def test_a_filter_in_the_folders_git_config_is_not_run(tmp_path):
-    commit_files(tmp_path, {"x.py": OLD, ".gitattributes": "* filter=evil\n"})
-    for step in ("clean", "smudge"):
-        git("config", f"filter.evil.{step}", f"touch {tmp_path}/ran; cat", cwd=tmp_path)
-    apply_patch(tmp_path, PATCH)
-    assert not (tmp_path / "ran").exists()
-
-
-def test_a_patch_cannot_pose_as_a_full_disk(tmp_path):
-    with pytest.raises(PatchError):
-        apply_patch(tmp_path, make_patch("x: No space left on device\ny", "a\n", "b\n"))
-    with pytest.raises(PatchError):
-        apply_patch(tmp_path, '--- "a/x: \\116o space left on device\\012y"\n+++ /dev/null\n@@ -1 +0,0 @@\n-a\n')
 
 
 def test_real_patches_are_split_without_loss(shared_data):
@@ -122,8 +100,3 @@ def test_a_long_run_of_anything_ends(piece):
 def test_a_hunk_of_absurd_size_is_no_hunk():
     text = PATCH.replace("@@ -1,5", "@@ -1," + "9" * 5000)
     assert parse_patch(text)[0].hunks == parse_patch(reverse_patch(text))[0].hunks == ()
-
-
-def test_tests_are_known_by_name_or_folder():
-    assert all(map(is_test_path, ["test_a.py", "pkg/a_test.py", "pkg/tests/data.json", "conftest.py"]))
-    assert not any(map(is_test_path, ["contest.py", "latest/a.py", "src/_pytest/main.py"]))

@@ -74,11 +74,16 @@ def test_a_bad_download_is_a_fault_that_shows_no_password_and_is_not_kept(index,
     assert all("authorization" in request.headers for request in index.requests)
 
 
-def test_an_index_cannot_name_a_file_of_this_machine(index, tmp_path):
-    write_files(tmp_path, {"my_app-1.0.tar.gz": tar_gz(MEMBERS)})
-    index.projects["my-app"] = {}
-    index.other_links.append((tmp_path / "my_app-1.0.tar.gz").as_uri())
-    with pytest.raises(InputError, match="has no source release"):
+@pytest.mark.parametrize("way", ["link", "base", "redirect"])
+def test_an_index_cannot_name_a_file_of_this_machine(index, tmp_path, way):
+    folder = write_files(tmp_path, {(name := "my_app-1.0.tar.gz"): tar_gz(MEMBERS)}).as_uri()
+    index.publish("my-app", "other.txt", b"")
+    if way == "redirect":
+        index.publish("my-app", name, tar_gz(MEMBERS))
+        index.moved[name] = f"{folder}/{name}"
+    else:
+        index.markup = f'<a href="{folder}/{name}">' if way == "link" else f'<base href="{folder}/"><a href="{name}">'
+    with pytest.raises(InputError, match=r"has no source release|redirects to a file"):
         fetch()
 
 

@@ -7,14 +7,14 @@ import ssl
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import httpx2
 from packaging.utils import canonicalize_version
 from packaging.version import Version
 from unearth import HashMismatchError, Link, PackageFinder
 from unearth.auth import MultiDomainBasicAuth
-from unearth.fetchers import PyPIClient
+from unearth.fetchers import Fetcher, PyPIClient
 from unearth.preparer import HashValidator
 
 from deepagents_rl.cache import build_once, digest
@@ -52,12 +52,16 @@ def release_tree(sdist: str, trees: Path) -> Path:
 
 
 class _IndexClient(PyPIClient):
-    """unearth's client, with limits on size."""
+    """unearth's client, with limits on size. No remote index can make it read a file of this machine."""
 
     def __init__(self, indexes: Indexes) -> None:
         cert = indexes.cert or os.environ.get("REQUESTS_CA_BUNDLE")
-        trusted = cert and ssl.create_default_context(**{"capath" if os.path.isdir(cert) else "cafile": cert})
-        super().__init__(verify=trusted or True, timeout=httpx2.Timeout(180, connect=15), follow_redirects=True)
+        super().__init__(
+            verify=_trusting(cert) if cert else True,
+            timeout=httpx2.Timeout(180, connect=15),
+            follow_redirects=True,
+            event_hooks={"response": [_refuse_redirect_to_a_file]},
+        )
         logging.getLogger("unearth.auth").setLevel(logging.INFO)  # its debug lines show an index's password
         self.auth = MultiDomainBasicAuth(prompting=False, index_urls=indexes.urls())
         self._indexes = indexes
@@ -75,16 +79,14 @@ class _IndexClient(PyPIClient):
         archive.seek(0)
 
     def _find(self, name: str, version: Version) -> Link:
-        finder = PackageFinder(self, no_binary=[name], ignore_compatibility=True, respect_source_order=True)
         pages = [*self._indexes.find_links, *(f"{index.rstrip('/')}/{name}/" for index in self._indexes.urls())]
-        # Set afterwards, as unearth would fall back on PyPI where the user has allowed no index.
-        finder.sources = [{"url": url, "type": "find_links"} for url in usable(pages)]
-        for package in finder.find_all_packages(name, allow_yanked=True):
-            link = package.link
-            remote_page = (link.comes_from or "").startswith("http")  # it may not name a file of this machine
-            schemes = ("http", "https") if remote_page else ("http", "https", "file")
-            if Version(package.version or "0") == version and link.parsed.scheme in schemes:
-                return link
+        session = cast(Fetcher, self)
+        for page in usable(pages):
+            finder = PackageFinder(session, find_links=[page], no_binary=[name], ignore_compatibility=True)
+            schemes = ("http", "https", "file") if page.startswith("file:") else ("http", "https")
+            for package in finder.find_all_packages(name, allow_yanked=True):
+                if Version(package.version or "0") == version and package.link.parsed.scheme in schemes:
+                    return package.link
         raise InputError(
             f"{name}=={version} has no source release at {without_password(', '.join(pages)) or 'any index'}. "
             "Check the name and version, or give the project's repo and base_commit."
@@ -100,6 +102,15 @@ class _IndexClient(PyPIClient):
     def iter_secure_origins(self) -> Iterator[tuple[str, str, str]]:
         """Like uv, read any index that the user has named, also over plain HTTP."""
         yield "*", "*", "*"
+
+
+def _trusting(cert: str) -> ssl.SSLContext:
+    return ssl.create_default_context(capath=cert) if os.path.isdir(cert) else ssl.create_default_context(cafile=cert)
+
+
+def _refuse_redirect_to_a_file(reply: httpx2.Response) -> None:
+    if reply.has_redirect_location and httpx2.URL(reply.headers["Location"]).scheme == "file":
+        raise InputError(f"{reply.url.host} redirects to a file of this machine. Use another index.")
 
 
 def _limited(reply: httpx2.Response, limit: int) -> Iterator[bytes]:
