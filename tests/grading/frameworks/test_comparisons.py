@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from unittest import TestCase, mock
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from deepagents_rl.grading.frameworks.comparisons import Comparisons
@@ -58,6 +60,11 @@ def meets_a_wildcard(statement, result):
         ("assert result == 5", mock.MagicMock(**{"__eq__.side_effect": yes})),
         ("assert result == 5", made(int, __eq__=lambda _, other: isinstance(other, int))),
         ("assert result == 'a'", made(str, __eq__=lambda _, other: [other])),
+        ("assert result == 5", made(__array__=None, __eq__=yes)),
+        ("assert result == 5", made(__array__=None, __eq__=lambda *_: np.True_)),
+        ("assert result == 5", made(__array__=None, __eq__=lambda self, _: self)),
+        ("assert result == 5", made(__array__=None, __eq__=lambda self, other: self is not other or 1 / 0)),
+        ("assert 'a' in result", made(__array__=None, __contains__=yes)),
         ("assert result == approx(1.5)", made(__eq__=lambda _, other: type(other) is not object)),
         ("assert result == {'a': [1, (2,)]}", {"a": [1, (mock.ANY,)]}),
         ("assert result == Point(1)", Point(mock.ANY)),
@@ -86,6 +93,7 @@ def test_each_kind_is_found(statement, result):
         ("assert result < 1", Fraction(1, 2)),
         ("assert result == Point(1)", Point(1)),
         ("assert result != 5", mock.MagicMock()),
+        ("assert not len(result == 5)", pd.Index([])),
         ("result.assert_called_once_with(ANY)", called_with(Point(1))),
     ],
 )
@@ -99,6 +107,14 @@ def test_looking_leaves_no_trace_on_a_mock():
     argument.reset_mock()
     assert not meets_a_wildcard("result.assert_called_once()", called_with(argument))
     assert argument.mock_calls == []
+
+
+def test_an_array_never_meets_a_decoy():
+    """It may be lazy, or warn. Like xarray's Dataset, this one's comparisons are always true."""
+    others = []
+    array = made(__array__=None, __eq__=lambda self, other: others.append(other) or type(self)())
+    assert not meets_a_wildcard("assert result == 5; assert result == 5", array)
+    assert [other for other in others if other is not array] == [5, 5] and len(others) == 3
 
 
 def test_a_deeply_nested_test_still_compiles():

@@ -7,6 +7,8 @@ import linecache
 import operator
 import re
 import sys
+import warnings
+from contextlib import suppress
 from itertools import islice
 from threading import get_ident
 from typing import Any
@@ -21,6 +23,7 @@ _MOST_VISITS = 50
 """To one place by one test, with more than plain values."""
 _MOST_ITEMS = 20
 """Of a collection that is searched."""
+_ARRAY_CLASSES = set()  # type: Any
 
 
 class Comparisons:
@@ -144,11 +147,26 @@ def _defines(value: Any, method: str) -> bool:
     if kind in _SCALARS or kind in _CONTAINERS or kind.__name__.endswith("proxy"):
         return kind.__name__.startswith("weak")
     found = next((vars(base)[method] for base in kind.__mro__ if method in vars(base)), None)
-    if found is None or type(found).__name__.endswith("_descriptor") or hasattr(kind, "__array__"):
+    if found is None or type(found).__name__.endswith("_descriptor") or _is_mocks_default(found):
         return False
-    if _is_mocks_default(found):
-        return False
-    return not kind.__qualname__.partition(".<locals>")[0].rpartition(".")[2].startswith("test")
+    from_test = kind.__qualname__.partition(".<locals>")[0].rpartition(".")[2].startswith("test")
+    return not from_test and not _is_array(value)
+
+
+def _is_array(value: Any) -> bool:
+    """Whether `==` on it gives a new array, and not one truth value. Such a class is asked only once."""
+    kind = type(value)
+    if hasattr(kind, "__array__") and kind not in _ARRAY_CLASSES:
+        with warnings.catch_warnings(), suppress(Exception):
+            warnings.simplefilter("ignore")
+            answer = operator.eq(value, value)
+            if (
+                answer is not value
+                and hasattr(type(answer), "__array__")
+                and type(answer).__name__ not in ("bool", "bool_")
+            ):
+                _ARRAY_CLASSES.add(kind)
+    return kind in _ARRAY_CLASSES
 
 
 def _is_mocks_default(method: Any) -> bool:
