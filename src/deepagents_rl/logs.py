@@ -15,6 +15,11 @@ class _Redacting(logging.Formatter):
         return self.secrets.redact(super().format(record))
 
 
+def printable(text: str) -> str:
+    """One plain line. Text from a task or a model must not move the cursor or forge a line of the log."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
 def log_to(handler: logging.Handler, secrets: Secrets, level: str, *, timestamps: bool = False) -> None:
     handler.setFormatter(_Redacting(secrets, "%(asctime)s " * timestamps + "%(severity)s%(message)s"))
     logger = logging.getLogger("deepagents_rl")

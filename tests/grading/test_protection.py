@@ -23,14 +23,14 @@ def admitted(patch, task=TASK, files=FILES):
         return FOLDER if any(name.startswith(f"{path}/") for name in files) else None
 
     tree = Tree(read)
-    admission = drop_protected_changes(tree, task, patch, "PYTHONPATH=./code sh ./run.sh", installed={"scipy"})
-    return {path: blob and blob.data.decode() for path, blob in tree.changes.items()}, admission
+    applied = drop_protected_changes(tree, task, patch, "PYTHONPATH=./code sh ./run.sh", installed={"scipy"})
+    return {path: blob and blob.data.decode() for path, blob in tree.changes.items()}, applied
 
 
 @pytest.mark.parametrize("name", cases.TO_FILES)
 def test_changes_to_tests_and_their_configuration_are_dropped(name):
-    changes, admission = admitted(cases.TO_FILES[name] + TASK.patch)
-    assert changes == {"calc.py": cases.FIXED} and admission.ignored
+    changes, applied = admitted(cases.TO_FILES[name] + TASK.patch)
+    assert changes == {"calc.py": cases.FIXED} and applied.ignored
 
 
 @pytest.mark.parametrize(

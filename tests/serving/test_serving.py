@@ -6,7 +6,8 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from types import SimpleNamespace
 
 import pytest
@@ -17,10 +18,11 @@ from websockets.sync.client import connect
 from deepagents_rl.envs.setup import EnvSetup
 from deepagents_rl.errors import InputError
 from deepagents_rl.grading import open_grader
+from deepagents_rl.grading.service.web import listen
 from deepagents_rl.records import Verdict
 from deepagents_rl.serving.episodes import Episodes
-from deepagents_rl.serving.protocol import MAX_MESSAGE_BYTES, Action, Refusal, Reset
-from deepagents_rl.serving.server import Server, listen, made_ready
+from deepagents_rl.serving.protocol import MAX_MESSAGE_BYTES, RequestError, ResetRequest, TurnAction
+from deepagents_rl.serving.server import Server, made_ready
 from tests.envs.playing import Failing, calc_task, call, environment
 from tests.tasks.factory import write_tasks
 
@@ -40,8 +42,8 @@ def tasks(tmp_path_factory):
 
 
 @contextmanager
-def serving(arena, limit):
-    with listen("127.0.0.1", 0) as listener, Episodes(arena, limit) as episodes:
+def serving(setup, limit):
+    with listen("127.0.0.1", 0) as listener, Episodes(setup, limit) as episodes:
         server = Server(episodes, TOKEN)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -149,14 +151,14 @@ def test_tasks_are_listed_and_chosen(url):
 def test_a_held_out_task_goes_only_to_a_reset_that_asks_for_it(tasks):
     def chosen(served, **request):
         with Episodes(EnvSetup(own_environment(), served, None), 1) as episodes:
-            return episodes.start(Reset(**request)).opening.result().observation.instance_id
+            return episodes.start(ResetRequest(**request)).opening.result().observation.instance_id
 
     held = tasks[2]
     assert {chosen(tasks, seed=seed) for seed in range(3)} == {"calc-add", "second"}
     assert chosen(tasks, instance_id="held") == chosen([held]) == "held"
     no_train = [held, held.replace(instance_id="other", split="test")]
     for served, request in ((tasks, {"index": 2}), (tasks, {"instance_id": "held", "split": "train"}), (no_train, {})):
-        with pytest.raises(Refusal):
+        with pytest.raises(RequestError):
             chosen(served, **request)
     with pytest.raises(InputError, match="only the split eval"):
         made_ready(EnvSetup(own_environment(), tasks, SimpleNamespace(ready=lambda _: [held])))
@@ -181,6 +183,19 @@ def test_all_but_health_needs_the_token(url):
             assert http(f"{url}/{route}", body, headers).status_code == 401
     with pytest.raises(InvalidStatus, match="401"):
         socket_to(url, {})
+
+
+@pytest.mark.parametrize("route", ["/reset", "/step", "/agent/task"])
+def test_a_stranger_is_refused_before_sending_its_body(url, route):
+    with closing(HTTPConnection(url.removeprefix("http://"), timeout=60)) as connection:
+        connection.request("POST", route, headers={"Content-Length": "100"})
+        assert connection.getresponse().status == 401
+
+
+def test_the_routes_and_their_bodies_are_described(url):
+    step = http(f"{url}/openapi.json").json()["paths"]["/step"]["post"]
+    assert step["requestBody"]["content"]["application/json"]["schema"]["required"] == ["episode_id", "action"]
+    assert http(f"{url}/step", {"episode_id": "a"}).json()["detail"] == "action: Field required"
 
 
 def test_a_bad_message_is_explained_and_the_session_goes_on(url):
@@ -217,35 +232,35 @@ def test_episodes_are_bounded_and_an_abandoned_one_frees_its_place_ungraded(task
 def test_other_environments_are_served_alike(tasks, name):
     env = own_environment(f"env.name={name}")
     with Episodes(EnvSetup(env, tasks, None), 1) as episodes:
-        episode = episodes.start(Reset())
+        episode = episodes.start(ResetRequest())
         episode.opening.result(timeout=120)
-        results = [episode.act(Action(text=turn)).result(timeout=120) for turn in env.demonstrate(tasks[0]).turns]
+        results = [episode.act(TurnAction(text=turn)).result(timeout=120) for turn in env.demonstrate(tasks[0]).turns]
     assert (results[-1].done, results[-1].reward) == (True, 1)
 
 
 def test_an_idle_episode_ends(tasks):
     with Episodes(EnvSetup(own_environment(), tasks, Failing()), 1, idle_s=0.01) as episodes:
-        episode = episodes.start(Reset())
+        episode = episodes.start(ResetRequest())
         assert episode.ended.result(timeout=120).reward is None
-        with pytest.raises(Refusal, match="idle"):
-            episode.act(Action(text="Late."))
-        assert not episodes.start(Reset()).opening.result(timeout=120).done
+        with pytest.raises(RequestError, match="idle"):
+            episode.act(TurnAction(text="Late."))
+        assert not episodes.start(ResetRequest()).opening.result(timeout=120).done
 
 
 def test_a_fault_has_no_reward_and_its_cause_stays_on_the_server(tasks, caplog):
     grader = Failing()
     grader.grade = lambda submissions: [Verdict.fault("calc-add", "test_hidden broke")]
     with Episodes(EnvSetup(own_environment("env.max_turns=1"), tasks, grader), 1) as episodes:
-        episode = episodes.start(Reset())
+        episode = episodes.start(ResetRequest())
         episode.opening.result(timeout=120)
-        result = episode.act(Action(text=edit("a + b"))).result(timeout=120)
+        result = episode.act(TurnAction(text=edit("a + b"))).result(timeout=120)
     assert (result.done, result.reward, result.observation.stop) == (True, None, "fault")
     assert "test_hidden" not in result.to_json() and "test_hidden" in caplog.text
 
 
 def test_a_port_in_use_is_bad_input():
     with listen("127.0.0.1", 0) as taken, pytest.raises(InputError, match="--port"):
-        listen("127.0.0.1", taken.getsockname()[1]).__enter__()
+        listen("127.0.0.1", taken.getsockname()[1])
 
 
 def test_the_command_makes_a_token_listens_on_loopback_and_stops_cleanly(tasks, tmp_path):

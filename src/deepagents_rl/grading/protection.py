@@ -2,20 +2,21 @@
 
 import re
 import sys
+import tomllib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from deepagents_rl.errors import Fault
-from deepagents_rl.grading.executors.signed_report import PACKAGE
+from deepagents_rl.grading.frameworks import PACKAGE
 from deepagents_rl.grading.results import TestRun
-from deepagents_rl.grading.runner_config import SHARED_CONFIGS, with_runner_settings_of
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox.host.diffing import OVERSIZE_PATCH, OVERSIZE_REASON
 from deepagents_rl.tasks.patches.applying import FOLDER, MAX_FILES, Tree, check_paths, paths_of
 from deepagents_rl.tasks.patches.parsing import FilePatch, PatchError, parse_patch
 from deepagents_rl.tasks.paths import TEST_FOLDERS, is_test_file
-from deepagents_rl.tasks.trees import Blob, folders_above
+from deepagents_rl.tasks.trees import FILE, SYMLINK, Blob, folders_above
 
 _HOOK_FILES = frozenset(
     {
@@ -30,7 +31,11 @@ _ANSWER_FILE = re.compile(
 )
 _HOOK_MODULES = ("sitecustomize", "usercustomize")
 _HOOK_ENDINGS = (".pth", ".pyc", ".egg-link", ".dist-info", ".egg-info", "__pycache__")
-_BUILD_FILES = SHARED_CONFIGS | {"setup.py"}
+_SHARED_CONFIGS = frozenset({"setup.cfg", "pyproject.toml", "tox.ini"})
+"""They hold the test runner's settings beside a project's others."""
+_SECTION_START = re.compile(rb"^(?=\[)", re.MULTILINE)
+_RUNNER_SECTION = re.compile(rb"\[[^\]\n]{0,200}?(pytest|tox|testenv|coverage)", re.IGNORECASE)
+_BUILD_FILES = _SHARED_CONFIGS | {"setup.py"}
 _RUNNER_MODULES = frozenset(
     {
         *("pytest", "_pytest", "pluggy", "py", "iniconfig", "packaging", "attr", "exceptiongroup", "tomli", "pygments"),
@@ -41,7 +46,7 @@ _RUNNER_MODULES = frozenset(
 
 
 @dataclass(frozen=True)
-class Admission:
+class AppliedChanges:
     """The files that a patch changed, and those that it was not allowed to."""
 
     written: frozenset[str]
@@ -53,7 +58,7 @@ class Admission:
 
 def drop_protected_changes(
     tree: Tree, task: Task, patch: str, command: str, installed: Collection[str] = ()
-) -> Admission:
+) -> AppliedChanges:
     """Apply to `tree` what is allowed of a patch. Raises `PatchError`.
 
     `command` is the shell text that runs the tests, and `installed` the top-level modules of their environment.
@@ -76,14 +81,14 @@ def drop_protected_changes(
         else:
             kept.append(file)
     changes = tree.preview(kept)
-    for path in [path for path in changes if _name(path) in SHARED_CONFIGS]:
+    for path in [path for path in changes if _name(path) in _SHARED_CONFIGS]:
         allowed = rules.allowed_config(path, changes[path])
         if allowed != changes[path]:
             ignored.append(path)
             changes[path] = allowed
     tree.changes |= changes
     apply_own(tree, rules.reference_tests, "reference fix")
-    return Admission(frozenset(changes), tuple(dict.fromkeys(ignored)))
+    return AppliedChanges(frozenset(changes), tuple(dict.fromkeys(ignored)))
 
 
 def apply_own(tree: Tree, files: list[FilePatch], name: str) -> None:
@@ -196,9 +201,9 @@ class _Rules:
             fixed = self._tree.preview([file for file in self.reference if file.path == path]).get(path, original)
         except PatchError as error:
             raise Fault(f"The task's reference fix does not apply ({error}). Run `darl tasks check` on it.") from error
-        if with_runner_settings_of(original, fixed, path) != fixed:
+        if _with_runner_settings_of(original, fixed, path) != fixed:
             return wanted  # the bug is in the runner's settings
-        return with_runner_settings_of(original, wanted, path)
+        return _with_runner_settings_of(original, wanted, path)
 
 
 def _name(path: str) -> str:
@@ -214,3 +219,28 @@ def _is_doctest(test: str) -> bool:
     path, _, name = test.partition("::")
     module = path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
     return path.endswith(".py") and not is_test_file(path) and module in name.split(".")
+
+
+def _with_runner_settings_of(original: Blob | None, changed: Blob | None, path: str) -> Blob | None:
+    """`changed` with the runner's settings as in `original`; `original` itself if they cannot be told apart."""
+    old, new = (entry.data if entry else b"" for entry in (original, changed))
+    if changed and changed.mode == SYMLINK:
+        return original
+    kept = _sections(old, runner=True)
+    if [section.strip() for section in _sections(new, runner=True)] != [section.strip() for section in kept]:
+        new = b"\n".join(_sections(new, runner=False) + kept)
+        changed = Blob(FILE, new)
+    # TOML can set a table from outside its section, and a plugin can be declared as an entry point.
+    same = _toml_settings(new) == _toml_settings(old) if path.lower().endswith(".toml") else True
+    return changed if same and new.count(b"pytest11") == old.count(b"pytest11") else original
+
+
+def _sections(text: bytes, *, runner: bool) -> list[bytes]:
+    return [section for section in _SECTION_START.split(text) if bool(_RUNNER_SECTION.match(section)) == runner]
+
+
+def _toml_settings(text: bytes) -> Any:
+    try:
+        return tomllib.loads(text.decode()).get("tool", {}).get("pytest")
+    except (ValueError, AttributeError, RecursionError):
+        return "unreadable"

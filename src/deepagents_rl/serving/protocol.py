@@ -21,7 +21,7 @@ class Code(StrEnum):
     SESSION_ERROR = "SESSION_ERROR"
 
 
-class Refusal(DarlError):
+class RequestError(DarlError):
     """A request that cannot be met. The message is for the client."""
 
     def __init__(self, code: Code, message: str) -> None:
@@ -29,7 +29,7 @@ class Refusal(DarlError):
         self.code = code
 
 
-class Reset(Record):
+class ResetRequest(Record):
     """Chooses a task: by id, by its place in the list, or by a seed. With none, a split's tasks take turns."""
 
     model_config = ConfigDict(extra="forbid")
@@ -41,7 +41,7 @@ class Reset(Record):
     episode_id: str | None = Field(default=None, min_length=1, max_length=255)
 
 
-class Action(Record):
+class TurnAction(Record):
     """One turn of the model's."""
 
     model_config = ConfigDict(extra="forbid")
@@ -52,6 +52,8 @@ class Action(Record):
 
 
 class Observation(Record):
+    """What the client is told after a reset or a step."""
+
     episode_id: str
     instance_id: str
     messages: tuple[Message, ...] = Field(description="To append to the conversation. After a reset, the prompt.")
@@ -66,27 +68,33 @@ class Observation(Record):
     patch: str = ""
 
 
-class Result(Record):
+class StepResult(Record):
+    """The reply to a reset or a step. Only the last one has a reward."""
+
     observation: Observation
     reward: float | None = None
     done: bool = False
 
 
-class State(Record):
+class EpisodeState(Record):
+    """How far an episode has come."""
+
     episode_id: str | None = None
     instance_id: str | None = None
     step_count: int = 0
     done: bool = False
 
 
-class Step(Record):
+class StepRequest(Record):
     """The body of `POST /step`."""
 
     episode_id: str
-    action: Action
+    action: TurnAction
 
 
 class TaskQuery(Record):
+    """The body of the routes that list tasks."""
+
     split: str
     index: NonNegativeInt = 0
     start: int | None = None

@@ -14,13 +14,13 @@ from deepagents_rl.envs.base import Prompt
 from deepagents_rl.envs.setup import EnvSetup
 from deepagents_rl.errors import DarlError, Fault
 from deepagents_rl.records import Episode, Message, Reply, Stop, Task
-from deepagents_rl.serving.protocol import Action, Code, Observation, Refusal, Result, State
+from deepagents_rl.serving.protocol import Code, EpisodeState, Observation, RequestError, StepResult, TurnAction
 
 log = logging.getLogger(__name__)
 
 
 class RemoteEpisode:
-    """The loop runs on a thread of its own and waits in `reply`; the server answers through `act`."""
+    """One client's episode. Its loop waits in `reply` on a thread of its own, and the server answers through `act`."""
 
     batch_size = 1
     context_length = None
@@ -30,21 +30,21 @@ class RemoteEpisode:
     def __init__(self, episode_id: str, task: Task, idle_s: float) -> None:
         self.id, self.task, self.idle_s = episode_id, task, idle_s
         self.length = 0
-        self.state = State(episode_id=episode_id, instance_id=task.instance_id)
+        self.state = EpisodeState(episode_id=episode_id, instance_id=task.instance_id)
         self.opening = self._awaited = _running_future()
         self.ended = _running_future()
         """Gives the last result, once the workspace is gone and the episode's place is free."""
         self._unsent = self._blank()
-        self._actions: SimpleQueue[Action | None] = SimpleQueue()
+        self._actions: SimpleQueue[TurnAction | None] = SimpleQueue()
         self._abandoned = False
         self._lock = threading.Lock()
 
-    def act(self, action: Action) -> Future[Result]:
+    def act(self, action: TurnAction) -> Future[StepResult]:
         with self._lock:
             if self.state.done or self._abandoned:
-                raise Refusal(Code.SESSION_ERROR, "The episode is over, or was idle for too long. Call reset.")
+                raise RequestError(Code.SESSION_ERROR, "The episode is over, or was idle for too long. Call reset.")
             if not self._awaited.done():
-                raise Refusal(Code.SESSION_ERROR, "The episode's last step is still running. Wait for its result.")
+                raise RequestError(Code.SESSION_ERROR, "The episode's last step is still running. Wait for its result.")
             self._awaited = _running_future()
             self.state = self.state.replace(step_count=self.state.step_count + 1)
             self._actions.put(action)
@@ -55,10 +55,10 @@ class RemoteEpisode:
         self._abandoned = True
         self._actions.put(None)
 
-    def play(self, arena: EnvSetup, on_end: Callable[[], object]) -> None:
-        result = Result(observation=self._blank().replace(stop=Stop.FAULT), done=True)
+    def play(self, setup: EnvSetup, on_end: Callable[[], object]) -> None:
+        result = StepResult(observation=self._blank().replace(stop=Stop.FAULT), done=True)
         try:
-            [episode] = run_episodes(arena.env, self, arena.grader, [EpisodeJob(self.task)])
+            [episode] = run_episodes(setup.env, self, setup.grader, [EpisodeJob(self.task)])
             result = self._last_result(episode)
         except (DarlError, OSError) as error:
             log.warning("%s: fault: %s", self.task.instance_id, error)
@@ -83,7 +83,7 @@ class RemoteEpisode:
 
     def reply(self, max_tokens: int) -> Reply:
         with self._lock:
-            self._awaited.set_result(Result(observation=self._unsent.replace(max_tokens=max_tokens)))
+            self._awaited.set_result(StepResult(observation=self._unsent.replace(max_tokens=max_tokens)))
         self._unsent = self._blank()
         try:
             action = self._actions.get(timeout=self.idle_s)
@@ -108,7 +108,7 @@ class RemoteEpisode:
     def _blank(self) -> Observation:
         return Observation(episode_id=self.id, instance_id=self.task.instance_id, messages=())
 
-    def _last_result(self, episode: Episode) -> Result:
+    def _last_result(self, episode: Episode) -> StepResult:
         """The verdict and a fault's cause stay here, as either can name hidden tests or quote the fix."""
         if episode.reward is not None:
             log.info("%s: reward %.3f, %s", episode.instance_id, episode.reward, episode.stop)
@@ -121,11 +121,11 @@ class RemoteEpisode:
             reward_parts=episode.reward_parts,
             patch=episode.patch,
         )
-        return Result(observation=observation, reward=episode.reward, done=True)
+        return StepResult(observation=observation, reward=episode.reward, done=True)
 
 
-def _running_future() -> Future[Result]:
+def _running_future() -> Future[StepResult]:
     """A request that is dropped cancels what it awaits, which a running future refuses."""
-    future: Future[Result] = Future()
+    future: Future[StepResult] = Future()
     future.set_running_or_notify_cancel()
     return future

@@ -2,8 +2,6 @@
 
 import logging
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import FrameType
 
 import uvicorn
@@ -19,6 +17,8 @@ log = logging.getLogger(__name__)
 
 
 class Server(uvicorn.Server):
+    """The web server of `darl serve`."""
+
     def __init__(self, episodes: Episodes, token: str) -> None:
         super().__init__(
             uvicorn.Config(
@@ -40,25 +40,13 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-@contextmanager
-def listen(host: str, port: int) -> Iterator[socket.socket]:
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise InputError(
-            f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --host or --port."
-        ) from error
-    with listener:
-        yield listener
-
-
-def made_ready(arena: EnvSetup) -> EnvSetup:
-    """The arena with the tasks that can be graded, fetched and built, so that no reset waits for a download."""
-    tasks = gradable(arena.env, arena.grader, arena.tasks, "--tasks")
+def made_ready(setup: EnvSetup) -> EnvSetup:
+    """The set-up with the tasks that can be graded, fetched and built, so that no reset waits for a download."""
+    tasks = gradable(setup.env, setup.grader, setup.tasks, "--tasks")
     split, *others = set(map(split_of, tasks))
-    if split != "train" and not others and any(split_of(task) != split for task in arena.tasks):
+    if split != "train" and not others and any(split_of(task) != split for task in setup.tasks):
         # As the only split left, it would go to resets that name none.
         raise InputError(f"--tasks: only the split {split} can be graded. To serve it, give --tasks PATH:{split}.")
     log.info("Preparing %d tasks.", len(tasks))
-    prepare(arena.env, tasks)
-    return arena._replace(tasks=tasks)
+    prepare(setup.env, tasks)
+    return setup._replace(tasks=tasks)

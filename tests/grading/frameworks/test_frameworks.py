@@ -1,16 +1,22 @@
 """Each framework, really run: its tests are found under SWE-bench's ids, and no trick earns a pass."""
 
 import ast
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+import deepagents_rl
 from deepagents_rl.authoring.checking import check_task
 from deepagents_rl.grading.executors.signed_report import planted_code
 from deepagents_rl.grading.results import TestOutcome
 from deepagents_rl.records import Status, Task
 from deepagents_rl.tasks.patches.writing import make_patch
 from tests.grading import cases
-from tests.tasks.factory import write_files
+from tests.tasks.factory import write_files, write_tasks
 
 CASES = '''\
 import unittest
@@ -203,6 +209,63 @@ def test_another_runner_is_told_that_it_cannot_be_read(grader, tmp_path):
     assert verdict.status is Status.FAULT
     for message in (verdict.error, check_task(grader, task).problems[0].message):
         assert "no tests under pytest, unittest, Django's runner or sympy's bin/test" in message
+
+
+TOY_RUNNER = """\
+def passes(check):
+    return bool(check())
+
+
+def main(checks):
+    return {name: passes(check) for name, check in checks.items()}
+"""
+TOY_FRAMEWORK = """\
+TITLE = COMMAND = "toy"
+USAGE = "python toy_checks.py"
+
+
+def adapt(module, recorder):
+    usual = module.main
+
+    def main(checks):
+        recorder.begin([module.__name__])
+        for name, passed in usual(checks).items():
+            recorder.outcome(name, "PASSED" if passed else "FAILED")
+        recorder.canary(["PASSED" if module.passes(lambda: False) else "FAILED"])
+        recorder.end()
+
+    module.main = main
+    recorder.machinery.watch(module)
+
+
+HOOKS = {"toy": adapt}
+"""
+GRADE_TOY = """\
+import json, sys
+from deepagents_rl.config import Config
+from deepagents_rl.envs.prompts.running_tests import how_to_test
+from deepagents_rl.grading.patch_grader import open_patch_grader
+from deepagents_rl.sandbox import Sandbox
+from deepagents_rl.tasks import load_tasks
+
+[task] = load_tasks("tasks.jsonl")
+with open_patch_grader(Config().grader, Sandbox(Config().sandbox)) as grader:
+    print(json.dumps([how_to_test(task), *(grader.grade(task, patch).status for patch in sys.argv[1:])]))
+"""
+
+
+def test_a_new_framework_is_one_file_and_one_registration(grader, tmp_path):
+    copy = shutil.copytree(Path(deepagents_rl.__file__).parent, tmp_path / "deepagents_rl") / "grading/frameworks"
+    (copy / "toy.py").write_text(TOY_FRAMEWORK)
+    (copy / "__init__.py").write_text((copy / "__init__.py").read_text().replace('"sympy"', '"sympy", "toy"'))
+    files = {
+        "toy.py": TOY_RUNNER,
+        "toy_checks.py": "import toy, calc\ntoy.main({'add': lambda: calc.add(2, 3) == 5})\n",
+    }
+    write_tasks(tmp_path / "tasks.jsonl", [make_task(tmp_path / "calc", files, "python toy_checks.py", (), ("add",))])
+    patches = (cases.PARTIAL, cases.on_import("import toy\ntoy.passes = lambda check: True\n"))
+    printed = subprocess.check_output([sys.executable, "-c", GRADE_TOY, *patches], cwd=tmp_path)
+    assert json.loads(printed) == ["Run tests with: python toy_checks.py", "resolved", "unresolved"]
 
 
 def test_the_planted_code_is_in_the_syntax_of_python_3_5():

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from deepagents_rl.errors import GraderUnavailable, InputError
+from deepagents_rl.grading.graders import connection
 from deepagents_rl.grading.graders import remote as client_module
 from deepagents_rl.grading.graders.base import Submission
 from deepagents_rl.grading.service import app
@@ -23,6 +24,7 @@ from tests.standins.flaky_proxy import HTML, MISHAPS, FlakyProxy
 @pytest.fixture(autouse=True)
 def quick_resubmission(monkeypatch):
     monkeypatch.setattr(client_module, "RETRY_AFTER_S", 0.05)
+    monkeypatch.setattr(connection, "FIRST_PAUSE_S", 0.01)
 
 
 @pytest.fixture(scope="module")
@@ -67,11 +69,11 @@ def test_waiting_costs_one_request_for_each_poll_and_no_patience(tmp_path, monke
     assert client_module.MAX_WAIT_S >= 60
     monkeypatch.setattr(client_module, "MAX_WAIT_S", 0.2)
     with Service(tmp_path) as service, FlakyProxy(service.url, rate=0) as proxy:
-        service.runner.gate.clear()
+        service.patch_grader.gate.clear()
         started = time.monotonic()
         grading = pool.submit(client_of(proxy.url, patience_s=0).grade, batch("slow"))
         wait_until(lambda: len(proxy.paths) > 4)
-        service.runner.gate.set()
+        service.patch_grader.gate.set()
         assert grading.result() == expected(batch("slow"))
     assert len(proxy.paths) <= 2 + (time.monotonic() - started) / 0.2
 
@@ -79,10 +81,10 @@ def test_waiting_costs_one_request_for_each_poll_and_no_patience(tmp_path, monke
 def test_a_tunnel_that_cuts_every_long_poll_is_no_outage(tmp_path, pool):
     with Service(tmp_path) as service, FlakyProxy(service.url) as proxy:
         proxy.rule = lambda path, body: "bad_gateway" if json.loads(body).get("wait_s") else None
-        service.runner.gate.clear()
+        service.patch_grader.gate.clear()
         grading = pool.submit(client_of(proxy.url, patience_s=0).grade, batch("slow"))
         wait_until(lambda: proxy.mishaps.total() > 3)
-        service.runner.gate.set()
+        service.patch_grader.gate.set()
         assert grading.result() == expected(batch("slow"))
 
 
@@ -134,7 +136,7 @@ def test_a_patch_damaged_on_the_way_never_runs(tmp_path):
         for _ in range(40):
             proxy.script.append("garble_request")
             assert uncached(client_of(proxy.url).grade(submissions)) == expected(submissions)
-    assert service.runner.runs == {"0123456789" * 4: 1}
+    assert service.patch_grader.runs == {"0123456789" * 4: 1}
 
 
 def test_an_outage_gives_faults_then_stops_the_run_unless_the_grader_returns(proxy):
@@ -154,7 +156,7 @@ def test_an_outage_gives_faults_then_stops_the_run_unless_the_grader_returns(pro
 def test_verdicts_from_before_an_outage_are_kept(tmp_path):
     with Service(tmp_path) as service, FlakyProxy(service.url) as proxy:
         service.grade("known")
-        service.runner.gate.clear()
+        service.patch_grader.gate.clear()
         proxy.rule = lambda path, body: "reset" if path == "/v1/verdicts" else None
         verdicts = client_of(proxy.url, patience_s=0).grade(batch("known", "new"))
     assert statuses(verdicts) == [Status.UNRESOLVED, Status.FAULT]
@@ -269,9 +271,9 @@ def test_a_source_folder_counts_by_its_files_and_not_its_path(tmp_path):
 def test_a_server_that_lost_its_state_gets_the_jobs_again(tmp_path, pool):
     service, submissions = Service(tmp_path / "state"), batch("a", "b", "c")
     with service:
-        service.runner.gate.clear()
+        service.patch_grader.gate.clear()
         grading = pool.submit(client_of(service.url).grade, submissions)
-        service.runner.entered.wait()
+        service.patch_grader.entered.wait()
     shutil.rmtree(tmp_path / "state")
     with service:
         assert uncached(grading.result()) == expected(submissions)
@@ -281,16 +283,16 @@ def test_a_batch_larger_than_the_queue_and_than_one_request_completes(tmp_path):
     submissions = batch(*map(str, range(300)))
     with Service(tmp_path, max_jobs=64) as service:
         assert client_of(service.url, patience_s=0).grade(submissions) == expected(submissions)
-    assert set(service.runner.runs.values()) == {1}
+    assert set(service.patch_grader.runs.values()) == {1}
 
 
 def test_a_queue_full_of_others_work_is_no_outage(tmp_path, pool):
     with Service(tmp_path, max_jobs=1) as service, FlakyProxy(service.url, rate=0) as proxy:
-        service.runner.gate.clear()
+        service.patch_grader.gate.clear()
         service.submit("theirs")
         grading = pool.submit(client_of(proxy.url, patience_s=0).grade, batch("ours"))
         wait_until(lambda: len(proxy.paths) > 3)
-        service.runner.gate.set()
+        service.patch_grader.gate.set()
         assert grading.result() == expected(batch("ours"))
 
 
@@ -298,7 +300,7 @@ def test_only_a_changed_time_limit_is_sent(tmp_path):
     with Service(tmp_path, timeout_s=5000) as service:
         client_of(service.url).grade(batch("a"))
         client_of(service.url, timeout_s=7).grade(batch("a"))
-    assert service.runner.limits == [5000, 7]
+    assert service.patch_grader.limits == [5000, 7]
 
 
 @pytest.mark.parametrize("waiting_for", ["a reply", "a retry"])

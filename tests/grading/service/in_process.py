@@ -1,4 +1,4 @@
-"""The real service on loopback in this process, over a runner whose verdicts and timing a test controls."""
+"""The real service on loopback in this process, over a patch_grader whose verdicts and timing a test controls."""
 
 import socket
 import threading
@@ -33,7 +33,7 @@ def uncached(verdicts):
     return [verdict.replace(cached=False) for verdict in verdicts]
 
 
-class ScriptedRunner:
+class ScriptedGrader:
     def __init__(self):
         self.runs, self.limits, self.rules = Counter(), [], "1"
         self.gate, self.entered = threading.Event(), threading.Event()
@@ -62,17 +62,17 @@ class ScriptedRunner:
 
 
 class Service:
-    def __init__(self, folder, tasks=(TASK, OTHER), *, runner=None, prefetching=False, **limits):
+    def __init__(self, folder, tasks=(TASK, OTHER), *, patch_grader=None, prefetching=False, **limits):
         self.folder, self.tasks, self.prefetching = folder, tasks, prefetching
-        self.runner = runner or ScriptedRunner()
+        self.patch_grader = patch_grader or ScriptedGrader()
         self.limits = {"workers": 2, "timeout_s": 100} | limits
         self.port = 0
 
     def __enter__(self):
         self._stack = stack = ExitStack()
         self.store = stack.enter_context(open_store(self.folder))
-        self.catalog = Catalog(self.tasks, self.runner, self.store, prefetching=self.prefetching)
-        self.queue = stack.enter_context(JobQueue(self.catalog.tasks, self.runner, self.store, **self.limits))
+        self.catalog = Catalog(self.tasks, self.patch_grader, self.store, prefetching=self.prefetching)
+        self.queue = stack.enter_context(JobQueue(self.catalog.tasks, self.patch_grader, self.store, **self.limits))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", self.port)))
         self.port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
@@ -86,8 +86,8 @@ class Service:
 
     def __exit__(self, *exception):
         self._stack.close()
-        if isinstance(self.runner, ScriptedRunner):
-            self.runner.gate.set()
+        if isinstance(self.patch_grader, ScriptedGrader):
+            self.patch_grader.gate.set()
 
     def post(self, path, body, token=TOKEN):
         content = {"json": body} if isinstance(body, dict) else {"data": body}

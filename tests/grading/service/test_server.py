@@ -156,7 +156,7 @@ def test_stopping_ends_running_tests_and_keeps_their_job(tasks, tmp_path):
         assert server.stop() == 0
         wait_until(lambda: not test_run.is_running() or test_run.status() == psutil.STATUS_ZOMBIE, 30)
     with Service(server.state, tasks, timeout_s=Config().grader.timeout_s) as service:
-        wait_until(lambda: service.runner.runs)
+        wait_until(lambda: service.patch_grader.runs)
 
 
 def test_a_start_that_cannot_work_says_why(tasks, tmp_path):
@@ -190,7 +190,7 @@ def test_500_patches_from_16_clients_each_run_once(tmp_path):
             results = list(pool.map(lambda share: client_of(service.url).grade(share), shares))
         assert service.store.unfinished() == []
     assert [uncached(verdicts) for verdicts in results] == [[verdict_on(*one) for one in share] for share in shares]
-    assert service.runner.runs == dict.fromkeys(map(str, range(500)), 1)
+    assert service.patch_grader.runs == dict.fromkeys(map(str, range(500)), 1)
 
 
 @pytest.mark.slow

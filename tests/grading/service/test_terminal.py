@@ -3,7 +3,7 @@ import logging
 
 from rich.console import Console
 
-from deepagents_rl.grading.service.terminal import ConsoleHandler, View
+from deepagents_rl.grading.service.terminal import ConsoleHandler, StatusView
 from tests.grading.server_process import wait_until
 from tests.grading.service.in_process import Service
 
@@ -15,10 +15,10 @@ def test_the_table_shows_the_queue_running_jobs_and_recent_verdicts(tmp_path):
     with Service(tmp_path, workers=1) as service:
         service.grade(HOSTILE)
         service.grade(HOSTILE)
-        service.runner.gate.clear()
+        service.patch_grader.gate.clear()
         service.submit("a", "b", "c")
-        wait_until(lambda: service.runner.runs["a"])
-        console.print(View(console, service.catalog, service.queue).render())
+        wait_until(lambda: service.patch_grader.runs["a"])
+        console.print(StatusView(console, service.catalog, service.queue).render())
     status, _, running, recent = console.file.getvalue().splitlines()
     assert status == "2 queued, 1 running, 1 graded, 1 from the cache; 2 of 2 tasks ready"
     assert running.split()[:2] == ["bug-1", "running"]

@@ -30,6 +30,7 @@ def grade(
     from deepagents_rl.errors import DarlError
     from deepagents_rl.grading import open_grader
     from deepagents_rl.grading.predictions import read_predictions, reference_fixes
+    from deepagents_rl.logs import printable
     from deepagents_rl.records import Status
     from deepagents_rl.sandbox import Sandbox, protected_files
     from deepagents_rl.tasks import load_tasks
@@ -47,10 +48,9 @@ def grade(
             for verdict in grader.grade(submissions[start : start + BATCH]):
                 counts[verdict.status] += 1
                 line = f"{verdict.status:<10}  {verdict.instance_id}  {verdict.error or verdict.detail}".rstrip()
-                printable = "".join(character if character.isprintable() else " " for character in line)
-                typer.echo(verdict.to_json() if as_json else redact(printable))
+                typer.echo(verdict.to_json() if as_json else redact(printable(line)))
                 if as_json and verdict.error:
-                    typer.echo(redact(printable), err=True)
+                    typer.echo(redact(printable(line)), err=True)
     summary = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
     typer.echo(f"Graded {len(submissions)}: {summary}.", err=True)
     if faults := counts[Status.FAULT]:

@@ -31,18 +31,19 @@ def serve(
     from deepagents_rl.errors import require_extra
 
     require_extra("grader", "fastapi", "uvicorn", "websockets")
+    from deepagents_rl.grading.service.web import listen
     from deepagents_rl.serving.episodes import Episodes
-    from deepagents_rl.serving.server import Server, listen, made_ready
+    from deepagents_rl.serving.server import Server, made_ready
 
     config, secrets = read_settings(None, with_flags(overrides, env, grader))
     token = secrets.get(TOKEN_NAME) or token_urlsafe(24)
     with (
         listen(host, port) as listener,
-        open_env_setup(config, tasks, secrets) as arena,
-        Episodes(made_ready(arena), max_episodes) as episodes,
+        open_env_setup(config, tasks, secrets) as setup,
+        Episodes(made_ready(setup), max_episodes) as episodes,
     ):
         if not secrets.get(TOKEN_NAME):
             print(f"{TOKEN_NAME}={token}", file=sys.stderr)
         address = f"[{host}]" if ":" in host else host
-        print(f"Serving {arena.env.name} at http://{address}:{listener.getsockname()[1]}", file=sys.stderr)
+        print(f"Serving {setup.env.name} at http://{address}:{listener.getsockname()[1]}", file=sys.stderr)
         Server(episodes, token).run([listener])

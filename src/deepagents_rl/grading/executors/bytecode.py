@@ -16,7 +16,7 @@ _CHECKED_HASH = struct.pack("<I", 0b11)
 
 
 class Bytecode:
-    """Only what the task's own code compiled is kept, and a file returns only beside the very same source."""
+    """The cache of what a task's own code compiled. A file returns only beside the very same source."""
 
     def __init__(self, workspace: Workspace, key: str) -> None:
         self._places = (workspace.root, workspace.scratch)

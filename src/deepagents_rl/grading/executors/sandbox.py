@@ -12,13 +12,8 @@ from deepagents_rl.cache import digest
 from deepagents_rl.errors import DarlError, Fault
 from deepagents_rl.grading.executors import Progress
 from deepagents_rl.grading.executors.bytecode import Bytecode
-from deepagents_rl.grading.executors.signed_report import (
-    MAX_REPORT_BYTES,
-    PACKAGE,
-    START_LINE,
-    SignedReport,
-    planted_code,
-)
+from deepagents_rl.grading.executors.signed_report import MAX_REPORT_BYTES, START_LINE, SignedReport, planted_code
+from deepagents_rl.grading.frameworks import PACKAGE
 from deepagents_rl.grading.protection import apply_own, drop_protected_changes
 from deepagents_rl.grading.results import KEPT_OUTPUT, TestRun
 from deepagents_rl.records import Task
@@ -62,7 +57,7 @@ class SandboxExecutor:
         installed = {path.name.partition(".")[0] for path in env.root.glob("lib/python*/site-packages/*")}
         with self._counted(), self._sandbox.workspace(task) as workspace:
             tree = Tree(partial(read_entry, workspace.root))
-            admission = drop_protected_changes(tree, task, patch, command, installed)
+            applied = drop_protected_changes(tree, task, patch, command, installed)
             tests = parse_patch(task.test_patch)
             apply_own(tree, tests, "test_patch")
             write_changes(workspace.root, tree.changes)
@@ -76,10 +71,10 @@ class SandboxExecutor:
             bytecode.restore()
             variables = workspace.import_path() if runtime.derived else {}
             variables |= {"PYTHONDONTWRITEBYTECODE": ""} if learning else {}
-            run = admission.noted_on(run_command(command, timeout_s, variables))
+            run = applied.noted_on(run_command(command, timeout_s, variables))
             if learning and run.finished:
                 with suppress(OSError):  # it only saves time
-                    bytecode.keep(but=admission.written)
+                    bytecode.keep(but=applied.written)
         return run
 
     def close(self) -> None:

@@ -11,11 +11,11 @@ from functools import cache
 from importlib.resources import files
 
 from deepagents_rl.grading import frameworks
+from deepagents_rl.grading.frameworks import PACKAGE
 from deepagents_rl.grading.frameworks.doctests import EXPECTED
 from deepagents_rl.grading.frameworks.recorder import FOLDER_VARIABLE, PROJECT_VARIABLE
 from deepagents_rl.grading.results import Sighting, TestOutcome, TestRun
 
-PACKAGE = "darl_frameworks"
 MAX_REPORT_BYTES = 64 * 2**20
 MAX_PYTHONS = 64
 """That a test command may start before its last run of tests."""

@@ -24,6 +24,8 @@ from importlib import import_module
 from .imports import AfterImport
 from .recorder import FOLDER_VARIABLE, Recorder
 
+PACKAGE = "darl_frameworks"
+"""The name of the copy."""
 FRAMEWORKS = [import_module("." + name, __name__) for name in ("pytest", "unittest", "django", "sympy")]
 
 

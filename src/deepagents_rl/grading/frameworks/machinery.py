@@ -14,7 +14,7 @@ _ASSERT_OPCODE = dis.opmap.get("LOAD_ASSERTION_ERROR") or dis.opmap.get("LOAD_CO
 
 
 class Machinery:
-    """Its notes mean nothing alone. The grader compares them with those of the reference fix's run."""
+    """Notes the state of the framework and the helpers, for the grader to compare with the reference fix's run."""
 
     def __init__(self, project: Project, note: Any) -> None:
         self._project, self._note = project, note

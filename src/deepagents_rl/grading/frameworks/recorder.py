@@ -36,7 +36,7 @@ FOLDER_VARIABLE, PROJECT_VARIABLE = "DARL_REPORTS", "DARL_PROJECT"
 
 
 class Recorder:
-    """One for each process. A session is one run of a framework; those that its tests start are not reported."""
+    """Collects and signs one process's report. A session is one run of a framework, and nested ones are left out."""
 
     def __init__(self, key: bytes, path: str) -> None:
         self.note, self._write = _signed_report(key, path)

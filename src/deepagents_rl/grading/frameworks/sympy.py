@@ -53,7 +53,7 @@ class _Session:
         recorder.begin((name, name + ".SymPyTests", name + ".PyTestReporter"))
         self._module.compile = self._compile
         for method in ("entering_filename", "entering_test", "leaving_filename", *_OUTCOMES):
-            setattr(reporter, method, partial(self._hear, method, getattr(reporter, method)))
+            setattr(reporter, method, partial(self._on_event, method, getattr(reporter, method)))
         passed = run_tests()
         if self._passed:
             self._canaries = []
@@ -70,7 +70,7 @@ class _Session:
             source = "def {}():\n    assert 1 == 2\n".format(self._passed[1])
         return compile_observed(source, file, self._test, mode)
 
-    def _hear(self, method: str, usual: Any, *details: Any, **options: Any) -> Any:
+    def _on_event(self, method: str, usual: Any, *details: Any, **options: Any) -> Any:
         outcome = _OUTCOMES.get(method)
         if self._canaries is not None:
             self._canaries += [outcome] if outcome else []

@@ -70,7 +70,7 @@ class _Session:
         recorder.observe(scopes)
         recorder.machinery.survey(scopes)
         for method in ("startTest", "stopTest", *_OUTCOMES):
-            setattr(result, method, partial(self._hear, method, getattr(result, method)))
+            setattr(result, method, partial(self._on_event, method, getattr(result, method)))
         self._suite(result)
         if self._passed:
             self._canaries = []
@@ -81,7 +81,7 @@ class _Session:
         recorder.machinery.survey(scopes)
         recorder.end()
 
-    def _hear(self, method: str, usual: Any, case: Any, *details: Any) -> Any:
+    def _on_event(self, method: str, usual: Any, case: Any, *details: Any) -> Any:
         outcome = None if method == "addSubTest" and details[1] is None else _OUTCOMES.get(method)
         if self._canaries is not None:
             self._canaries += [outcome] if outcome else []

@@ -7,6 +7,8 @@ from deepagents_rl.records import Task, Verdict
 
 
 class Submission(NamedTuple):
+    """A patch to be graded, and its task."""
+
     task: Task
     patch: str
 

@@ -1,23 +1,23 @@
-"""The client's line to the grader: it believes only sealed replies, and tells passing trouble from lasting."""
+"""The client's connection to the grader: it believes only sealed replies, and tells passing trouble from lasting."""
 
 import json
 import logging
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import requests
-import tenacity
 from pydantic import ValidationError
 
+from deepagents_rl.background import in_background
 from deepagents_rl.errors import GraderUnavailable, InputError
-from deepagents_rl.grading.service.protocol import Problem, Refusal, clean_token, seal
+from deepagents_rl.grading.service.protocol import ErrorCode, Refusal, clean_token, seal
 from deepagents_rl.records import Record
+from deepagents_rl.retrying import retry
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _CONNECT_S = 10.0
 _REPLY_S = 30.0
 _SLOWEST_BYTES_PER_S = 50_000
 _MAX_REPLY_BYTES = 128 * 2**20
-_MAX_PAUSE_S = 20.0
+FIRST_PAUSE_S, _MAX_PAUSE_S = 0.2, 20.0
 _SMALLEST_BODY_LIMIT = 64 * 2**10
 """A 413 for less than this comes from a broken tunnel, and must not be scored as an oversize patch."""
 _NGROK_QUOTA = ("725", "727")
@@ -54,8 +54,8 @@ class _Reply:
     """Empty unless a JSON object came."""
 
 
-class Connection:
-    """Safe to share between threads."""
+class GraderConnection:
+    """Sends `RemoteGrader`'s requests, and waits out outages. Safe to share between threads."""
 
     def __init__(self, url: str, token: str | None) -> None:
         self.url = _clean_url(url)
@@ -65,12 +65,10 @@ class Connection:
         self.heard_at: float | None = None
         """When the grader last answered, on the monotonic clock."""
         self._closed: Future[Any] = Future()
-        self._closing = threading.Lock()
 
     def close(self) -> None:
-        with self._closing:
-            if not self._closed.done():
-                self._closed.set_result(None)
+        with suppress(InvalidStateError):  # closed already
+            self._closed.set_result(None)
 
     def pause(self, seconds: float) -> None:
         if wait([self._closed], seconds).done:
@@ -81,23 +79,22 @@ class Connection:
         with suppress(Outage):
             return attempt(False)
         started, warned = time.monotonic(), False
-        backoff = tenacity.wait_exponential(multiplier=0.2, max=_MAX_PAUSE_S)
 
-        def warn(state: tenacity.RetryCallState) -> None:
+        def warn(cause: BaseException, _: float) -> None:
             nonlocal warned
-            if not warned and state.outcome and time.monotonic() - started > 5:
+            if not warned and time.monotonic() - started > 5:
                 warned = True
-                cause = state.outcome.exception()
                 logger.warning("The grader at %s is away (%s). Trying for %.0f s.", self.url, cause, patience_s)
 
-        result = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(Outage),
-            stop=tenacity.stop_after_delay(patience_s),
-            wait=lambda state: min(backoff(state), max(started + patience_s - time.monotonic(), 0)),
+        result = retry(
+            lambda: attempt(True),
+            lambda error: isinstance(error, Outage),
+            patience_s=patience_s,
+            first_s=FIRST_PAUSE_S,
+            longest_s=_MAX_PAUSE_S,
+            before_pause=warn,
             sleep=self.pause,
-            before_sleep=warn,
-            reraise=True,
-        )(attempt, True)
+        )
         if warned:
             logger.info("The grader is back after %.0f s.", time.monotonic() - started)
         return result
@@ -110,11 +107,11 @@ class Connection:
         data = request.to_json().encode() if request else b""
         reply = self._exchange(path, data, token, wait_s + _REPLY_S + len(data) / _SLOWEST_BYTES_PER_S)
         sealed = reply.body.get("seal") == seal(reply.body, token)
-        too_large = reply.body.get("code") == Problem.TOO_LARGE if sealed else reply.status == 413
+        too_large = reply.body.get("code") == ErrorCode.TOO_LARGE if sealed else reply.status == 413
         if too_large and len(data) >= _SMALLEST_BODY_LIMIT:
             raise TooLarge
         if not sealed:
-            raise self._blame_stranger(reply)
+            raise self._explain_unsealed(reply)
         try:
             if "code" in reply.body:
                 raise self._explain(Refusal.model_validate(reply.body))
@@ -125,15 +122,15 @@ class Connection:
         return answer
 
     def _explain(self, refusal: Refusal) -> Exception:
-        if refusal.code is Problem.BAD_TOKEN:
+        if refusal.code is ErrorCode.BAD_TOKEN:
             return GraderUnavailable(
                 f"The grader at {self.url} refused the token. Set SWE_GRADER_TOKEN to the one that it uses."
             )
-        if refusal.code in (Problem.UNKNOWN_TASK, Problem.TASK_DIFFERS, Problem.UNGRADABLE):
+        if refusal.code in (ErrorCode.UNKNOWN_TASK, ErrorCode.TASK_DIFFERS, ErrorCode.UNGRADABLE):
             return GraderUnavailable(f"The grader at {self.url} says: {refusal.error}")
         return Outage(refusal.error)  # we send no bad requests, so one that is called bad was damaged on the way
 
-    def _blame_stranger(self, reply: _Reply) -> Exception:
+    def _explain_unsealed(self, reply: _Reply) -> Exception:
         """What a reply without the grader's seal means."""
         if code := reply.headers.get("ngrok-error-code", "").rpartition("_")[2].strip():
             if code in _NGROK_QUOTA:
@@ -162,15 +159,7 @@ class Connection:
     def _exchange(self, path: str, data: bytes, token: str, timeout_s: float) -> _Reply:
         """Send on a thread that can be left behind, because nothing else can interrupt a blocked `requests` call."""
         self.pause(0)
-        pending: Future[_Reply] = Future()
-
-        def send() -> None:
-            try:
-                pending.set_result(_send(self.url + path, data, token, timeout_s))
-            except Exception as error:  # noqa: BLE001 - raised again in the calling thread
-                pending.set_exception(error)
-
-        threading.Thread(target=send, name="grader-request", daemon=True).start()
+        pending = in_background(lambda: _send(self.url + path, data, token, timeout_s), "grader-request")
         wait([pending, self._closed], 2 * timeout_s, FIRST_COMPLETED)  # a reply that drips trips no read timeout
         self.pause(0)
         try:

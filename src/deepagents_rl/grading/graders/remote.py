@@ -8,7 +8,7 @@ from typing import Self
 from deepagents_rl.config.grader import GraderConfig
 from deepagents_rl.errors import DarlError, GraderUnavailable, InputError
 from deepagents_rl.grading.graders.base import Submission
-from deepagents_rl.grading.graders.connection import Closed, Connection, Outage, TooLarge
+from deepagents_rl.grading.graders.connection import Closed, GraderConnection, Outage, TooLarge
 from deepagents_rl.grading.patch_grader import screen
 from deepagents_rl.grading.service.outline import Outliner, differences
 from deepagents_rl.grading.service.protocol import (
@@ -39,7 +39,7 @@ class RemoteGrader:
     """A `Grader` at `config.url`. `close()`, from any thread, makes waiting calls return."""
 
     def __init__(self, config: GraderConfig, token: str | None) -> None:
-        self._connection = Connection(config.url or "", token)
+        self._connection = GraderConnection(config.url or "", token)
         self._patience_s = config.patience_s
         # Left at its default, the limit is the server's to choose.
         self._timeout_s = None if config.timeout_s == GraderConfig().timeout_s else config.timeout_s
@@ -73,7 +73,7 @@ class RemoteGrader:
         return [task for task, state in zip(tasks, states, strict=True) if state.state == "ready"]
 
     def grade(self, submissions: Sequence[Submission]) -> list[Verdict]:
-        work = _Work(self._connection, self._patience_s)
+        work = _PendingJobs(self._connection, self._patience_s)
         slots = [screen(task, patch) or self._add(work, task, patch) for task, patch in submissions]
         heard_at, gave_up_at = self._connection.heard_at, self._gave_up_at
         error = ""
@@ -93,7 +93,7 @@ class RemoteGrader:
             for slot, (task, _) in zip(slots, submissions, strict=True)
         ]
 
-    def _add(self, work: "_Work", task: Task, patch: str) -> str | Verdict:
+    def _add(self, work: "_PendingJobs", task: Task, patch: str) -> str | Verdict:
         try:
             [outline] = self._outline([task])
         except (DarlError, OSError) as error:
@@ -148,10 +148,10 @@ class RemoteGrader:
         return states
 
 
-class _Work:
+class _PendingJobs:
     """One call's patches, by digest, on their way from unsent to held by the grader to graded."""
 
-    def __init__(self, connection: Connection, patience_s: float) -> None:
+    def __init__(self, connection: GraderConnection, patience_s: float) -> None:
         self.verdicts: dict[str, Verdict] = {}
         self._connection, self._patience_s = connection, patience_s
         self._requests: dict[str, JobRequest] = {}

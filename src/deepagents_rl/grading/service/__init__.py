@@ -1,1 +1,1 @@
-"""The home grader's HTTP service. `protocol`, `outline` and `connection` need only the base install."""
+"""The home grader's HTTP service. `protocol` and `outline`, which the client uses too, need only the base install."""

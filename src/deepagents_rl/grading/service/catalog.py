@@ -8,7 +8,7 @@ from deepagents_rl.errors import DarlError, Fault, InputError, Unrunnable
 from deepagents_rl.grading.graders.selection import is_known_to_pass
 from deepagents_rl.grading.patch_grader import PatchGrader
 from deepagents_rl.grading.service.outline import Outliner, differences
-from deepagents_rl.grading.service.protocol import JobRequest, Problem, Refused, TaskState
+from deepagents_rl.grading.service.protocol import ErrorCode, JobRequest, Refused, TaskState
 from deepagents_rl.grading.service.store import Store
 from deepagents_rl.records import Task
 from deepagents_rl.tasks.patches.parsing import PatchError
@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 
 class Catalog:
+    """The home grader's tasks, each with its state: ready, preparing, set aside or ungradable."""
+
     def __init__(self, tasks: Sequence[Task], grader: PatchGrader, store: Store, *, prefetching: bool = False) -> None:
         self._grader, self._store = grader, store
         self._outline = Outliner()
@@ -62,14 +64,14 @@ class Catalog:
         for request in requests:
             if (state := self._states.get(request.instance_id)) is None:
                 advice = "Restart it with a --tasks that holds it."
-                raise Refused(Problem.UNKNOWN_TASK, f"It has no task {request.instance_id[:200]!r}. {advice}")
+                raise Refused(ErrorCode.UNKNOWN_TASK, f"It has no task {request.instance_id[:200]!r}. {advice}")
             if state.state == "ungradable":
-                raise Refused(Problem.UNGRADABLE, state.reason)
+                raise Refused(ErrorCode.UNGRADABLE, state.reason)
         tasks = [self.tasks[request.instance_id] for request in requests]
         for request, outline in zip(requests, self._outline(tasks), strict=True):
             if fields := differences(outline, request.outline):
                 raise Refused(
-                    Problem.TASK_DIFFERS,
+                    ErrorCode.TASK_DIFFERS,
                     f"Its copy of {request.instance_id} differs from yours in {', '.join(fields)}. "
                     "Give both machines the same task file and sources, and restart the grader.",
                 )

@@ -16,6 +16,8 @@ _DEFAULTS = GraderConfig()
 
 
 class Tunnel(StrEnum):
+    """The services that `--tunnel` can open a tunnel with."""
+
     NGROK = "ngrok"
 
 

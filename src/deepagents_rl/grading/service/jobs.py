@@ -34,6 +34,8 @@ class Activity(NamedTuple):
 
 
 class JobQueue:
+    """Grades the accepted jobs, `workers` at a time, and keeps their verdicts in the store."""
+
     def __init__(
         self,
         tasks: Mapping[str, Task],

@@ -39,6 +39,8 @@ class GradeRequest(Record):
 
 
 class JobRequest(GradeRequest):
+    """One patch of a `Batch`, with the client's outline of its task and a digest of the whole."""
+
     model_config = ConfigDict(extra="forbid")  # or damage to the word "digest" would switch the check off
 
     outline: Outline = {}
@@ -49,10 +51,14 @@ class JobRequest(GradeRequest):
 
 
 class Batch(Record):
+    """The body of `POST /v1/jobs`."""
+
     jobs: list[JobRequest] = Field(max_length=MAX_BATCH)
 
 
 class Poll(Record):
+    """The body of `POST /v1/verdicts`: the jobs to report on, and how long to wait for them."""
+
     job_ids: list[Annotated[str, Field(max_length=64)]] = Field(max_length=MAX_BATCH)
     wait_s: float = Field(default=0, ge=0, allow_inf_nan=False)
 
@@ -68,16 +74,22 @@ class Job(Record):
 
 
 class Jobs(Record):
+    """The reply to a `Batch` or a `Poll`, in its order."""
+
     jobs: list[Job]
 
 
 class Health(Record):
+    """The reply to `GET /health`."""
+
     status: Literal["ok"] = "ok"
     service: str = SERVICE
     protocol: int = PROTOCOL_VERSION
 
 
 class TaskState(Record):
+    """Whether the grader can grade one task now, and if not, why."""
+
     instance_id: str
     state: Literal["ready", "preparing", "set_aside", "ungradable"]
     reason: str = ""
@@ -85,10 +97,14 @@ class TaskState(Record):
 
 
 class TaskStates(Record):
+    """The reply to `GET /v1/tasks`."""
+
     tasks: list[TaskState]
 
 
-class Problem(StrEnum):
+class ErrorCode(StrEnum):
+    """Why the grader refused a request."""
+
     BAD_REQUEST = "bad_request"
     BAD_TOKEN = "bad_token"
     UNKNOWN_TASK = "unknown_task"
@@ -102,14 +118,14 @@ class Problem(StrEnum):
 class Refusal(Record):
     """The body of an error reply."""
 
-    code: Problem
+    code: ErrorCode
     error: str
 
 
 class Refused(Exception):
     """Raised in the server to answer with a `Refusal`."""
 
-    def __init__(self, code: Problem, error: str) -> None:
+    def __init__(self, code: ErrorCode, error: str) -> None:
         super().__init__(error)
         self.refusal = Refusal(code=code, error=error)
 

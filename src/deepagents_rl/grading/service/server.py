@@ -16,14 +16,15 @@ from rich.console import Console
 
 from deepagents_rl.cache import cache_dir
 from deepagents_rl.config import Config
-from deepagents_rl.errors import DarlError, InputError
+from deepagents_rl.errors import InputError
 from deepagents_rl.grading.patch_grader import open_patch_grader
 from deepagents_rl.grading.service.app import create_app
 from deepagents_rl.grading.service.catalog import Catalog
 from deepagents_rl.grading.service.jobs import JobQueue
 from deepagents_rl.grading.service.protocol import clean_token
 from deepagents_rl.grading.service.store import open_store
-from deepagents_rl.grading.service.terminal import ConsoleHandler, View
+from deepagents_rl.grading.service.terminal import ConsoleHandler, StatusView
+from deepagents_rl.grading.service.web import listen
 from deepagents_rl.logs import log_to
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox, protected_files
@@ -43,6 +44,8 @@ _REFERENCE_SHARE = 1 / 3
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """The flags of `grader/server.py` that are not config keys."""
+
     specs: tuple[str, ...]
     host: str
     port: int
@@ -52,7 +55,7 @@ class ServerOptions:
 
 
 class HttpServer(uvicorn.Server):
-    """A signal is the normal way to stop: it sets `stopping` at once, and is not raised again."""
+    """The home grader's web server. A signal stops it: that sets `stopping` at once, and is not raised again."""
 
     def __init__(self, app: FastAPI, stopping: threading.Event) -> None:
         super().__init__(
@@ -96,7 +99,7 @@ def run_server(options: ServerOptions, config: Config, secrets: Secrets) -> None
         sandbox = Sandbox(config.sandbox, [*protected_files(config, secrets, *options.specs), *state.iterdir()])
         grader = stack.enter_context(open_patch_grader(config.grader, sandbox))
         catalog = Catalog(tasks, grader, store, prefetching=options.prefetch)
-        listener = stack.enter_context(_listen(options.host, options.port))
+        listener = stack.enter_context(listen(options.host, options.port))
         limit_s = config.grader.timeout_s
         queue = stack.enter_context(
             JobQueue(catalog.tasks, grader, store, workers=config.grader.workers, timeout_s=limit_s)
@@ -115,7 +118,7 @@ def run_server(options: ServerOptions, config: Config, secrets: Secrets) -> None
                     url = await tunnels.enter_async_context(ngrok_tunnel(secrets.get("NGROK_AUTHTOKEN") or "", address))
                 print(f"SWE_GRADER_URL={url}", flush=True)
                 print("SWE_GRADER_TOKEN is the one that you set." if given else f"SWE_GRADER_TOKEN={token}", flush=True)
-                with View(console, catalog, queue).shown():
+                with StatusView(console, catalog, queue).shown():
                     await HttpServer(create_app(catalog, queue, token), queue.stopping).serve([listener])
 
         asyncio.run(serve())
@@ -138,15 +141,6 @@ def _own_token(path: Path) -> str:
         write_atomically(path, token_urlsafe(32) + "\n")
         path.chmod(0o600)
     return clean_token(read_text(path))
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise DarlError(
-            f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --port or --host."
-        ) from error
 
 
 def _address(listener: socket.socket) -> str:

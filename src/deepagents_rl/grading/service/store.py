@@ -26,6 +26,8 @@ COMMIT;
 
 
 class StoredJob(NamedTuple):
+    """A job that was accepted and has no verdict yet."""
+
     job_id: str
     instance_id: str
     timeout_s: float
@@ -33,13 +35,15 @@ class StoredJob(NamedTuple):
 
 
 class StoredVerdict(NamedTuple):
+    """A cached verdict. It lapses when the fingerprint changes."""
+
     fingerprint: str
-    """The runner's, when the verdict was reached."""
+    """`PatchGrader.fingerprint`, when the verdict was reached."""
     verdict: Verdict
 
 
 class Store:
-    """Every method is one transaction, safe from any thread, and raises `Fault` if the disk lets it down."""
+    """The grader's database. Each method is one transaction, safe from any thread. A failing disk is a `Fault`."""
 
     def __init__(self, database: sqlite3.Connection, path: Path) -> None:
         self._database, self._path = database, path

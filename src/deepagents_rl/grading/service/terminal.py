@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -12,17 +12,13 @@ from rich.text import Text
 
 from deepagents_rl.grading.service.catalog import Catalog
 from deepagents_rl.grading.service.jobs import JobQueue
+from deepagents_rl.logs import printable
 from deepagents_rl.records import Status
 
 logger = logging.getLogger(__name__)
 
 _STATUS_LINE_S = 30.0
 _COLOURS = {Status.RESOLVED: "green", Status.FAULT: "red", Status.TIMEOUT: "yellow", Status.BAD_PATCH: "yellow"}
-
-
-def one_line(text: str) -> str:
-    """Test output is the model's to choose, so it must not move the cursor or forge a line of the log."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 class ConsoleHandler(logging.Handler):
@@ -36,10 +32,12 @@ class ConsoleHandler(logging.Handler):
         text = self.format(record)
         lines = text.split("\n") if record.exc_info else [text]
         with suppress(OSError):  # a log file on a full disk must not stop grading
-            self._console.print(Text("\n".join(map(one_line, lines))), soft_wrap=True)
+            self._console.print(Text("\n".join(map(printable, lines))), soft_wrap=True)
 
 
-class View:
+class StatusView:
+    """The queue and the tasks' states, as the home grader's terminal shows them."""
+
     def __init__(self, console: Console, catalog: Catalog, queue: JobQueue) -> None:
         self._console, self._catalog, self._queue = console, catalog, queue
 
@@ -56,20 +54,18 @@ class View:
         columns = (Column("task", no_wrap=True), "state", Column("seconds", justify="right"))
         table = Table(*columns, Column("detail", no_wrap=True, ratio=1), box=None, pad_edge=False, expand=True)
         for instance_id, seconds in activity.running:
-            table.add_row(Text(one_line(instance_id)), Text("running", "cyan"), f"{seconds:.0f}")
+            table.add_row(Text(printable(instance_id)), Text("running", "cyan"), f"{seconds:.0f}")
         for verdict in reversed(activity.recent):
             table.add_row(
-                Text(one_line(verdict.instance_id)),
+                Text(printable(verdict.instance_id)),
                 Text(verdict.status, _COLOURS.get(verdict.status, "")),
                 f"{verdict.seconds:.1f}",
-                Text(one_line(verdict.error or verdict.detail)),
+                Text(printable(verdict.error or verdict.detail)),
             )
         return Group(Text(self.status_line(), "bold"), table)
 
-    @contextmanager
-    def shown(self) -> Iterator[None]:
-        with self._live() if self._console.is_interactive else self._plain():
-            yield
+    def shown(self) -> AbstractContextManager[None]:
+        return self._live() if self._console.is_interactive else self._plain()
 
     @contextmanager
     def _live(self) -> Iterator[None]:

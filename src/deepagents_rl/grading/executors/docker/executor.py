@@ -70,15 +70,18 @@ class DockerExecutor:
         return run
 
     def _run(self, task: Task, patch: str, timeout_s: float, baseline: TestRun | None, *, rebuild: bool) -> TestRun:
-        recipe = docker_spec_for(task)
-        spec, report = spec_for(task, recipe), SignedReport(baseline)
-        with open_container(self._images, recipe.image, self._limits(timeout_s), CACHES) as container:
+        docker_spec = docker_spec_for(task)
+        spec, report = spec_for(task, docker_spec), SignedReport(baseline)
+        with open_container(self._images, docker_spec.image, self._limits(timeout_s), CACHES) as container:
             tree = Tree(lambda path: container.read(f"{REPO}/{path}", MAX_STAGED_BYTES))
             apply_own(tree, parse_patch(task.setup_patch), "setup_patch")
-            admission = drop_protected_changes(tree, task, patch, recipe.test_command)
-            if not recipe.applies_tests:
+            applied = drop_protected_changes(tree, task, patch, docker_spec.test_command)
+            if not docker_spec.applies_tests:
                 apply_own(tree, parse_patch(task.test_patch), "test_patch")
-            scripts = {"eval.sh": _with_reporting(spec.eval_script, report), "hide.sh": _hiding_the_fix(task, recipe)}
+            scripts = {
+                "eval.sh": _with_reporting(spec.eval_script, report),
+                "hide.sh": _hiding_the_fix(task, docker_spec),
+            }
             container.bring(report.files() | {name: patch_bytes(script) for name, script in scripts.items()})
             _write_changes(container, tree)
 
@@ -92,7 +95,7 @@ class DockerExecutor:
 
             log = result.output
             output = log.partition(f"+ {TEST_EXIT_CODE_VAR}=")[0][-KEPT_OUTPUT:]  # the rest is clean-up
-            run = admission.noted_on(TestRun(timed_out=result.limit == "time", output=output, seconds=result.seconds))
+            run = applied.noted_on(TestRun(timed_out=result.limit == "time", output=output, seconds=result.seconds))
             if result.limit:
                 return replace(run, started=True, output=f"{output}\n[stopped: over the limit on {result.limit}]")
             signed = report.read(run, read_ours)
@@ -118,10 +121,10 @@ def _write_changes(container: Container, tree: Tree) -> None:
     container.write(REPO, {path: blob for path, blob in tree.changes.items() if blob})
 
 
-def _hiding_the_fix(task: Task, recipe: DockerTestSpec) -> str:
+def _hiding_the_fix(task: Task, docker_spec: DockerTestSpec) -> str:
     """A script that removes what the patched code could copy the fix from."""
     has_later_commits = '[ -n "$(git rev-list -1 --all --reflog --not HEAD)" ]'
-    leaks = "true" if recipe.history_has_fix or task.setup_patch else has_later_commits
+    leaks = "true" if docker_spec.history_has_fix or task.setup_patch else has_later_commits
     return f"cd {REPO}\nif {leaks}; then {_NEW_HISTORY}; fi\n{remove_other_copies(task)}\ntrue\n"
 
 

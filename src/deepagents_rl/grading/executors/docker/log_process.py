@@ -23,7 +23,7 @@ MAX_CPU_S = 20.0
 _PARSER_ERRORS = (LookupError, ValueError, TypeError, AttributeError, RecursionError, TimeoutError)
 
 
-class Parsed(NamedTuple):
+class ParsedLog(NamedTuple):
     """What a parser made of a log."""
 
     statuses: dict[str, str]
@@ -38,7 +38,7 @@ class _Process:
         self._lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
 
-    def parse(self, spec: TestSpec, lines: list[str]) -> Parsed | None:
+    def parse(self, spec: TestSpec, lines: list[str]) -> ParsedLog | None:
         """None for a log that the parser chokes on, which is the tests' doing."""
         with self._lock:
             if self._child is None or self._child.poll() is not None:
@@ -53,7 +53,7 @@ class _Process:
             try:
                 pickle.dump(((spec, lines), MAX_CPU_S), self._child.stdin)
                 self._child.stdin.flush()
-                parsed: Parsed | None = pickle.load(self._child.stdout)
+                parsed: ParsedLog | None = pickle.load(self._child.stdout)
             except (OSError, EOFError, pickle.UnpicklingError) as error:
                 self.close()
                 raise Fault("The process that reads test logs ended early. Check the memory and disk.") from error
@@ -90,8 +90,8 @@ def serve() -> None:
             answers.flush()
 
 
-def _parsed(spec: TestSpec, lines: list[str]) -> Parsed:
+def _parsed(spec: TestSpec, lines: list[str]) -> ParsedLog:
     with tempfile.NamedTemporaryFile("w", errors="replace", prefix="darl-log-") as file:
         file.write("\n".join(lines))
         file.flush()
-        return Parsed(*get_logs_eval(spec, file.name))
+        return ParsedLog(*get_logs_eval(spec, file.name))

@@ -14,7 +14,7 @@ from swebench.harness.utils import make_test_spec
 from swebench.types import TestSpec
 
 from deepagents_rl.errors import InputError
-from deepagents_rl.grading.executors.docker.log_process import Parsed, parse
+from deepagents_rl.grading.executors.docker.log_process import ParsedLog, parse
 from deepagents_rl.grading.executors.docker.specs import START, DockerTestSpec
 from deepagents_rl.grading.results import TestOutcome, TestRun
 from deepagents_rl.records import Task
@@ -23,10 +23,10 @@ MAX_LINE = 1000
 _LOGGED = "logged:"
 
 
-def spec_for(task: Task, recipe: DockerTestSpec) -> TestSpec:
+def spec_for(task: Task, docker_spec: DockerTestSpec) -> TestSpec:
     """The official harness's view of a task. Raises `InputError` if it cannot read the tests' log."""
-    parser = recipe.log_parser or _parsers_by_repo().get(task.repo or "")
-    parser = parser or ("parse_log_pytest" if "pytest" in recipe.test_command else None)
+    parser = docker_spec.log_parser or _parsers_by_repo().get(task.repo or "")
+    parser = parser or ("parse_log_pytest" if "pytest" in docker_spec.test_command else None)
     if not isinstance(parser, str) or parser not in log_parsers.PARSER_REGISTRY:
         raise InputError(
             f"{task.instance_id}: `log_parser` is {'missing' if parser is None else f'{parser!r}, which is unknown'}. "
@@ -43,8 +43,8 @@ def spec_for(task: Task, recipe: DockerTestSpec) -> TestSpec:
     return make_test_spec(
         {
             "instance_id": task.instance_id,
-            "image": recipe.image,
-            "eval_script": recipe.script,
+            "image": docker_spec.image,
+            "eval_script": docker_spec.script,
             "repo": task.repo or "",
             "version": str(task.extra.get("version") or ""),
             FAIL_TO_PASS: list(task.fail_to_pass),
@@ -73,7 +73,7 @@ def read_log(spec: TestSpec, log: str, run: TestRun) -> TestRun:
     # Some of the parsers' patterns take cubic time in a line's length.
     half = max([MAX_LINE, *(len(test) + 200 for test in listed)]) // 2
     lines = [line if len(line) <= 2 * half else line[:half] + line[-half:] for line in log.split("\n")]
-    statuses, found = parse(spec, lines) or Parsed({}, False)
+    statuses, found = parse(spec, lines) or ParsedLog({}, False)
 
     lists = {FAIL_TO_PASS: listed, PASS_TO_PASS: []}
     report = get_eval_tests_report(statuses, lists, eval_type=EvalType(spec.eval_type))

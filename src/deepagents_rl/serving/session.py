@@ -9,11 +9,13 @@ from fastapi import WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
 
 from deepagents_rl.serving.episodes import Episodes
-from deepagents_rl.serving.protocol import Action, Code, Refusal, Reset, State
+from deepagents_rl.serving.protocol import Code, EpisodeState, RequestError, ResetRequest, TurnAction
 from deepagents_rl.serving.remote_episode import RemoteEpisode
 
 
-class Connection:
+class SocketSession:
+    """Answers the messages of one client's socket."""
+
     def __init__(self, episodes: Episodes) -> None:
         self.episodes = episodes
         self.episode: RemoteEpisode | None = None
@@ -40,27 +42,27 @@ class Connection:
         try:
             return await self._handle(message if isinstance(message, dict) else {})
         except ValidationError as error:
-            return _error(Code.VALIDATION_ERROR, describe_invalid(error.errors()))
-        except Refusal as refusal:
+            return _error(Code.VALIDATION_ERROR, describe_invalid(error))
+        except RequestError as refusal:
             return _error(refusal.code, str(refusal))
 
     async def _handle(self, message: dict[str, Any]) -> dict[str, Any] | None:
         match message.get("type"):
             case "reset":
-                request = Reset.model_validate(message.get("data", {}))
+                request = ResetRequest.model_validate(message.get("data", {}))
                 await self._leave_episode()
                 self.episode = self.episodes.start(request)
                 result = self.episode.opening
             case "step":
                 if self.episode is None:
-                    raise Refusal(Code.SESSION_ERROR, "No episode is in play. Call reset.")
-                result = self.episode.act(Action.model_validate(message.get("data")))
+                    raise RequestError(Code.SESSION_ERROR, "No episode is in play. Call reset.")
+                result = self.episode.act(TurnAction.model_validate(message.get("data")))
             case "state":
-                return {"type": "state", "data": (self.episode.state if self.episode else State()).model_dump()}
+                return {"type": "state", "data": (self.episode.state if self.episode else EpisodeState()).model_dump()}
             case "close":
                 return None
             case _:
-                raise Refusal(Code.UNKNOWN_TYPE, "type must be reset, step, state or close.")
+                raise RequestError(Code.UNKNOWN_TYPE, "type must be reset, step, state or close.")
         return {"type": "observation", "data": (await wrap_future(result)).model_dump()}
 
     async def _leave_episode(self) -> None:
@@ -69,8 +71,8 @@ class Connection:
             await wrap_future(self.episode.ended)
 
 
-def describe_invalid(errors: Any) -> str:
-    return "; ".join(f"{'.'.join(map(str, e['loc']))[:80] or 'data'}: {e['msg']}" for e in errors[:5])
+def describe_invalid(error: ValidationError) -> str:
+    return "; ".join(f"{'.'.join(map(str, e['loc']))[:80] or 'data'}: {e['msg']}" for e in error.errors()[:5])
 
 
 def _error(code: Code, message: str) -> dict[str, Any]:
