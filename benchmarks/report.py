@@ -20,7 +20,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from deepagents_rl.records import Episode, Message
-from deepagents_rl.report import write_report
+from deepagents_rl.report.page import write_page
 from tests.report import runs
 from tests.report.browser import load, open_browser
 
@@ -70,7 +70,7 @@ def main() -> None:
             pool.submit(make_run, folder, episodes).result()
         print(f"episodes.jsonl: {(folder / 'episodes.jsonl').stat().st_size / 1e6:.0f} MB")
         with timed("write"):
-            path = write_report(folder)
+            path = write_page([folder])
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         print(f"report.html: {path.stat().st_size / 1e6:.1f} MB; peak memory: {peak / 1e6:.0f} MB")
         with open_browser() as browser:

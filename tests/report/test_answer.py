@@ -2,8 +2,7 @@ import pytest
 
 from deepagents_rl.report.answer import find_answer
 from deepagents_rl.report.charts import time_split
-from deepagents_rl.report.run import load_run
-from deepagents_rl.report.scores import score_evaluations
+from deepagents_rl.runs.run import load_run
 from tests.report.runs import episode, evaluated, group, held_out, step_event, write_run
 
 WARM_START = step_event(1, metrics={"sft/demonstrations": 50}, seconds={"total": 90})
@@ -13,13 +12,13 @@ TEST_GAIN = held_out(0, 2, split="test") + held_out(5, 12, split="test")
 def others(folder):
     """The points gained in each further comparison."""
     run = load_run(folder)
-    found = find_answer(run, score_evaluations(run)).others
+    found = find_answer(run).others
     return {where: c.comparison and round(100 * c.comparison.difference) for where, c in found}
 
 
 def answer(folder, episodes, events=()):
     run = load_run(write_run(folder, episodes, events))
-    found = find_answer(run, score_evaluations(run))
+    found = find_answer(run)
     return found.tone, found.headline, " ".join(found.notes)
 
 
@@ -99,7 +98,7 @@ def test_a_lone_score_says_what_it_covers_and_why_it_stands_alone(tmp_path):
     before, after = held_out(0, 2), held_out(5, 12)
     events = [evaluated(0, before, {"env.max_turns": 8}), evaluated(5, after, {"env.max_turns": 30})]
     run = load_run(write_run(tmp_path, before + held_out(0, 1, split="test") + after[:15], events))
-    found = find_answer(run, score_evaluations(run))
+    found = find_answer(run)
     assert (found.tone, found.headline) == ("none", "Resolved 80.0% of 15 held-out tasks")
     assert "on 15 of 20 tasks (unfinished" in found.caveats[0] and "env.max_turns (8 -> 30)" in found.caveats[1]
 

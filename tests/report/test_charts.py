@@ -1,13 +1,12 @@
 import pytest
 
 from deepagents_rl.report.charts import held_out_charts
-from deepagents_rl.report.run import load_run
-from deepagents_rl.report.scores import score_evaluations
+from deepagents_rl.runs.run import load_run
 from tests.report.runs import evaluated, held_out, write_run
 
 
 def charts(*folders):
-    return held_out_charts([score_evaluations(load_run(folder)) for folder in folders])
+    return held_out_charts([load_run(folder) for folder in folders])
 
 
 @pytest.mark.parametrize(("n", "digest"), [(32, "digest"), (20, "edited")], ids=["more tasks", "an edited task"])

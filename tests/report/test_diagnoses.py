@@ -9,8 +9,8 @@ from deepagents_rl.grading.graders.base import Submission
 from deepagents_rl.grading.graders.remote import RemoteGrader
 from deepagents_rl.records import Turn, Verdict
 from deepagents_rl.report.diagnoses import CHECKS, diagnose
-from deepagents_rl.report.run import load_run
 from deepagents_rl.runs.layout import RunLayout
+from deepagents_rl.runs.run import load_run
 from tests.grading.service.in_process import TASK
 from tests.report.runs import PATCH, TURNS, group, held_out, learning_run, staged_run, step_event, write_run
 

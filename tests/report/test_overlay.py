@@ -1,7 +1,7 @@
 import pytest
 
 from deepagents_rl.report.overlay import rank
-from deepagents_rl.report.run import load_run
+from deepagents_rl.runs.run import load_run
 from tests.report.runs import episode, held_out, write_run
 
 OUTAGE = [episode(f"eval-{i}", None, step=9, split="eval") for i in range(20)]

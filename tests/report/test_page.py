@@ -6,7 +6,6 @@ from itertools import chain
 import pytest
 
 from deepagents_rl.records import Message, ToolCall, Verdict
-from deepagents_rl.report import write_report
 from deepagents_rl.report.page import write_page
 from deepagents_rl.report.watching import LiveReport, serving
 from deepagents_rl.runs.events import Finished, Notice
@@ -49,7 +48,7 @@ def curves(page, title):
 
 
 def test_from_the_answer_to_why_one_episode_failed(page, tmp_path):
-    load(page, write_report(runs.learning_run(tmp_path, steps=12)).as_uri())
+    load(page, write_page([runs.learning_run(tmp_path, steps=12)]).as_uri())
     assert page.inner_text("h1").startswith("Better than the baseline")
     assert page.locator(".chart .main-svg .trace").count() >= page.locator(".chart").count() >= 10
     assert "Writing turns" in page.inner_text(".time")
@@ -97,7 +96,7 @@ def test_text_from_a_run_stays_text(page, tmp_path):
     episodes += [runs.episode(MARKUP, 0.1, step=1, split="train", **fields)]
     step = runs.step_event(1, episodes, {"reward/other": 0.0}, {MARKUP: 1.0})
     events = [step, Notice(step=1, message=MARKUP), Finished(step=1, status="failed", message=MARKUP)]
-    load(page, write_report(runs.write_run(tmp_path / "<i>run", episodes, events)).as_uri())
+    load(page, write_page([runs.write_run(tmp_path / "<i>run", episodes, events)]).as_uri())
     page.click("text=Show them")
     assert page.inner_text("#count") == "1 to 1 of 1"
     page.click("#rows button")
@@ -110,7 +109,7 @@ def test_text_from_a_run_stays_text(page, tmp_path):
 
 
 def test_the_page_runs_no_script_but_its_own(browser, tmp_path):
-    path = write_report(runs.write_run(tmp_path, []))
+    path = write_page([runs.write_run(tmp_path, [])])
     path.write_bytes(path.read_bytes().replace(b"<main>", b"<main><script>window.ran = 1</script>"))
     with browser.new_context() as context:
         load(page := context.new_page(), path.as_uri())
@@ -133,7 +132,7 @@ def test_runs_are_overlaid_and_compared(page, tmp_path):
 def test_a_clear_loss_is_on_a_phones_first_screen(page, tmp_path):
     episodes = runs.held_out(0, 2, split="test") + runs.held_out(5, 12, split="test")
     page.set_viewport_size(PHONE)
-    load(page, write_report(runs.write_run(tmp_path, episodes + runs.held_out(0, 15) + runs.held_out(5, 3))).as_uri())
+    load(page, write_page([runs.write_run(tmp_path, episodes + runs.held_out(0, 15) + runs.held_out(5, 3))]).as_uri())
     assert "a clear loss on the eval tasks" in page.inner_text("h1") and on_screen(page.locator("h1"))
     assert page.inner_text(".contrasts .worse >> nth=0") == "\N{MINUS SIGN}60.0 points"
 
@@ -144,7 +143,7 @@ def test_scores_under_other_rules_are_not_compared_or_joined_and_a_subset_says_s
     episodes = {step: runs.held_out(step, 3 * step) for step in played}
     subset = {"cannot be graded here": 57}
     events = [runs.evaluated(step, episodes[step], rules, left_out=subset) for step, rules in played.items()]
-    load(page, write_report(runs.write_run(tmp_path, chain(*episodes.values()), events)).as_uri())
+    load(page, write_page([runs.write_run(tmp_path, chain(*episodes.values()), events)]).as_uri())
     first_screen = page.inner_text(".answer")
     assert "Step 4 against step 0" in first_screen and "Rewards are not compared" in first_screen
     assert page.locator(".figure h3").all_inner_texts() == ["Tasks resolved"]
@@ -160,7 +159,7 @@ def test_scores_under_other_rules_are_not_compared_or_joined_and_a_subset_says_s
 
 def test_stages_are_marked_and_kept_apart(page, tmp_path):
     run = runs.staged_run(tmp_path, [[0, 0.5]] * 2, [[1] * 4] * 3, [[0] * 4] * 3, stop="max_tokens")
-    load(page, write_report(run).as_uri())
+    load(page, write_page([run]).as_uri())
     assert "stage 3 of 3" in page.inner_text(".about")
     cards = [" ".join(text.split()) for text in page.locator(".stages > div").all_inner_texts()]
     assert cards[1:] == [
@@ -188,7 +187,7 @@ def test_episodes_on_a_phone(page, tmp_path):
     cheat = Verdict.failed("x", "").replace(tampering=("it replaced a part of pytest",))
     episodes += [*runs.group(12, [1] * 7), runs.episode("train-12", step=12, split="train", sample=7, verdict=cheat)]
     page.set_viewport_size(PHONE)
-    load(page, write_report(runs.write_run(tmp_path, episodes)).as_uri())
+    load(page, write_page([runs.write_run(tmp_path, episodes)]).as_uri())
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
     for selector in ("#grid td:first-child", "#rows button"):
         assert set(names) <= set(page.locator(selector).all_inner_texts())

@@ -16,7 +16,7 @@ from deepagents_rl.agent.evaluation_folder import evaluate_into
 from deepagents_rl.config import load_config
 from deepagents_rl.grading.service.store import open_store
 from deepagents_rl.records import Status
-from deepagents_rl.report.run import load_run
+from deepagents_rl.runs.run import load_run
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.train import checkpoints
 from deepagents_rl.train.trainer import train

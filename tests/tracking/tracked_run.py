@@ -7,7 +7,7 @@ from deepagents_rl.records import Episode, Message, Stop, ToolCall, Turn, Verdic
 from deepagents_rl.runs.events import Started, StepDone
 from deepagents_rl.runs.summary import mean, rollout_metrics
 from deepagents_rl.secrets import Secrets
-from deepagents_rl.tracking.remote import open_trackers
+from deepagents_rl.tracking.trackers import open_trackers
 
 STARTED_AT = 1_800_000_000.0
 PLANTED = {"HF_TOKEN": "hf_plantedPlantedPlanted01", "SWE_GRADER_TOKEN": 'planted"grader-token-02'}

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from deepagents_rl.runs.evaluations import Source
+from deepagents_rl.runs.evaluations import EpisodeSource
 from deepagents_rl.runs.reading import read_episodes
 
 log = logging.getLogger(__name__)
 
 
-def predictions(source: Source, split: str | None, model: str) -> Iterator[dict[str, Any]]:
+def predictions(source: EpisodeSource, split: str | None, model: str) -> Iterator[dict[str, Any]]:
     """Each task's first try: the harness takes one patch a task, and choosing the best would inflate the score."""
     evaluation = source.evaluations(split)[-1]
-    positions = {row.position for row in evaluation.rows}
+    positions = set(evaluation.positions)
     done: set[str] = set()
     for position, episode in enumerate(read_episodes(source.file)):
         # A patch that our grader could not judge is still the model's answer.

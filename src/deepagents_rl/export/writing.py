@@ -10,14 +10,14 @@ from deepagents_rl.export import atif
 from deepagents_rl.export.predictions import predictions
 from deepagents_rl.export.sft import chat_rows
 from deepagents_rl.records import Episode
-from deepagents_rl.report.run import RunFacts
-from deepagents_rl.runs.evaluations import Source
+from deepagents_rl.runs.evaluations import EpisodeSource
 from deepagents_rl.runs.layout import RunLayout
 from deepagents_rl.runs.reading import read_episodes
+from deepagents_rl.runs.run import RunFacts
 from deepagents_rl.textfiles import write_atomically
 
 
-def write_predictions(source: Source, split: str | None, out: Path) -> int:
+def write_predictions(source: EpisodeSource, split: str | None, out: Path) -> int:
     """Each `write_` function gives the number of records that it wrote."""
     _check_target(source, out)
     name = RunFacts.read(source.folder).name
@@ -26,7 +26,7 @@ def write_predictions(source: Source, split: str | None, out: Path) -> int:
     return _write_records(out, [json.dumps(row) for row in rows])
 
 
-def write_sft(source: Source, split: str | None, out: Path) -> int:
+def write_sft(source: EpisodeSource, split: str | None, out: Path) -> int:
     _check_target(source, out)
     split = split or "train"
     if not (lines := [_as_utf8(row) for row in chat_rows(episode for _, episode in _chosen(source, split))]):
@@ -37,7 +37,7 @@ def write_sft(source: Source, split: str | None, out: Path) -> int:
     return _write_records(out, lines)
 
 
-def write_atif(source: Source, split: str | None, out: Path) -> int:
+def write_atif(source: EpisodeSource, split: str | None, out: Path) -> int:
     if out.is_file():
         raise InputError(f"--out {out} is a file, and this format is a folder with one file an episode.")
     facts, count = RunFacts.read(source.folder), 0
@@ -51,13 +51,13 @@ def write_atif(source: Source, split: str | None, out: Path) -> int:
     return count
 
 
-def _chosen(source: Source, split: str | None) -> Iterator[tuple[int, Episode]]:
+def _chosen(source: EpisodeSource, split: str | None) -> Iterator[tuple[int, Episode]]:
     for position, episode in enumerate(read_episodes(source.file)):
         if (split is None or episode.split in (split, None)) and source.step in (None, episode.step):
             yield position, episode
 
 
-def _check_target(source: Source, out: Path) -> None:
+def _check_target(source: EpisodeSource, out: Path) -> None:
     if out.suffix not in (".jsonl", ".json") or out.is_dir():
         raise InputError(f"--out {out}: this format is one file, whose name ends in .jsonl or .json.")
     layout = RunLayout(source.folder)

@@ -6,9 +6,10 @@ from itertools import combinations
 from typing import Literal
 
 from deepagents_rl.records import Comparison
-from deepagents_rl.report.run import Run
-from deepagents_rl.report.scores import Contrast, Score, contrast
-from deepagents_rl.runs.scores.stats import Tally, direction, pass_at_k, resolution_limit
+from deepagents_rl.runs.conditions import listed
+from deepagents_rl.runs.run import Run
+from deepagents_rl.runs.scores.comparing import Contrast, Evaluation
+from deepagents_rl.runs.scores.stats import pass_at_k, resolution_limit
 
 Tone = Literal["better", "worse", "mixed", "unclear", "none"]
 
@@ -20,7 +21,7 @@ class Answer:
     tone: Tone
     headline: str
     notes: tuple[str, ...]
-    score: Score | None = None
+    evaluation: Evaluation | None = None
     """The evaluation that the headline rests on."""
     others: tuple[tuple[str, Contrast], ...] = ()
     """The further comparisons that bear on the headline, each with the words that say which it is."""
@@ -28,37 +29,44 @@ class Answer:
     @property
     def caveats(self) -> Sequence[str]:
         """What the headline's figure leaves out, or includes beside the model's own change."""
-        if not self.score:
+        if not self.evaluation:
             return ()
-        return self.score.comparison.notes if self.score.comparison else self.score.remarks
+        return self.evaluation.comparison.notes if self.evaluation.comparison else remarks(self.evaluation)
 
 
-def find_answer(run: Run, scores: Sequence[Score]) -> Answer:
+def remarks(evaluation: Evaluation) -> list[str]:
+    """What a reader must know before setting this score beside the baseline's."""
+    found = [f"Scored {evaluation.coverage}."] if evaluation.coverage else []
+    if (versus := evaluation.versus_baseline) and evaluation.scored:
+        if versus.obstacle:
+            found.append(f"It and the baseline cannot be compared, as {versus.obstacle}.")
+        elif versus.changes:
+            found.append(f"Changed since the baseline: {listed(versus.changes)}.")
+    return found
+
+
+def find_answer(run: Run) -> Answer:
     """From the last comparison on `test` if there is one, else on `eval`. It never picks the best checkpoint."""
-    scored = [score for score in scores if score.resolved]
-    if not scored:
-        why = "Every held-out episode ended in a fault." if scores else "The run has not finished an evaluation."
-        return Answer("none", "No held-out result yet", (why,))
-    score = max(reversed(scored), key=_weight)
-    notes = []
-    if (scores[-1].evaluation.step or 0) > (score.evaluation.step or 0):
-        notes.append(f"The run has gone on since, and evaluated step {scores[-1].evaluation.step}.")
-    if faults := score.faults + (score.comparison.faults_a if score.comparison else 0):
+    if not (scored := run.scored):
+        if run.evaluations:
+            return Answer("none", "No held-out result yet", ("Every held-out episode ended in a fault.",))
+        return Answer("none", "No held-out result yet", ("The run has not finished an evaluation.",))
+    chosen = max(reversed(scored), key=lambda e: (bool(e.comparison), bool(e.baseline), e.split == "test"))
+    main, comparison, notes = chosen.versus_baseline, chosen.comparison, []
+    if (last := run.evaluations[-1].step or 0) > (chosen.step or 0):
+        notes.append(f"The run has gone on since, and evaluated step {last}.")
+    if faults := chosen.tally.faults + (comparison.faults_a if comparison else 0):
         notes.append(f"Faults are left out, not scored as failures: {faults} episode{'s' * (faults != 1)}.")
-    if not (score.versus_baseline and score.comparison):
-        return _alone(score, notes)
+    if not (main and comparison):
+        return _alone(chosen, notes)
 
     if run.warm_start:
         notes.append(f"This includes the warm start, which is step {run.warm_start.step}.")
-    if direction(score.comparison) == "unclear":
-        notes.append(resolution_limit(score.comparison.n))
-    others = tuple(_others(run, score.versus_baseline))
-    tone, headline = _headline(score.versus_baseline, score.comparison, others)
-    return Answer(tone, headline, (_basis(run, score.versus_baseline, score.comparison.n), *notes), score, others)
-
-
-def _weight(score: Score) -> tuple[bool, bool, bool]:
-    return bool(score.comparison), bool(score.versus_baseline), score.evaluation.split == "test"
+    if main.resolved == "unclear":
+        notes.append(resolution_limit(comparison.n))
+    others = tuple(_others(run, main))
+    tone, headline = _headline(main, comparison, others)
+    return Answer(tone, headline, (_basis(run, main, comparison.n), *notes), chosen, others)
 
 
 def _others(run: Run, main: Contrast) -> Iterator[tuple[str, Contrast]]:
@@ -67,15 +75,13 @@ def _others(run: Run, main: Contrast) -> Iterator[tuple[str, Contrast]]:
     The steps are fixed before any score is seen, since some pair of many checkpoints would differ by chance alone.
     """
     warm = run.warm_start.step if run.warm_start else None
-    for split in dict.fromkeys(evaluation.split for evaluation in run.evaluations):
-        own = {e.step or 0: e for e in run.evaluations if e.split == split and e.scored}
-        if not own:
-            continue
+    for split in dict.fromkeys(evaluation.split for evaluation in run.scored):
+        own = {e.step or 0: e for e in run.scored if e.split == split}
         ends = {main.after.step or 0, max(own)}
         for start, end in combinations([step for step in own if step in (min(own), warm, *ends)], 2):
             if end in ends and (split, start, end) != (main.after.split, main.before.step or 0, main.after.step):
                 since = "the warm start" if start == warm else f"step {start}"
-                yield f"on the {split or 'held-out'} tasks from {since} to step {end}", contrast(own[start], own[end])
+                yield f"on the {split or 'held-out'} tasks from {since} to step {end}", Contrast(own[start], own[end])
 
 
 def _headline(main: Contrast, comparison: Comparison, others: Sequence[tuple[str, Contrast]]) -> tuple[Tone, str]:
@@ -108,13 +114,12 @@ def _basis(run: Run, main: Contrast, n: int) -> str:
     return f"{basis}, which this run does not have."
 
 
-def _alone(score: Score, notes: list[str]) -> Answer:
-    evaluation = score.evaluation
+def _alone(evaluation: Evaluation, notes: list[str]) -> Answer:
     basis = f"One evaluation, of the {evaluation.label}, with no baseline to compare it with yet."
-    if score.versus_baseline:
+    if evaluation.baseline:
         basis = f"These are the {evaluation.label}."
-    samples = min(map(len, Tally(evaluation.rows).resolved.values()))
+    samples = min(map(len, evaluation.tally.resolved.values()))
     if samples > 1:
         notes.append(f"pass@{samples} is {pass_at_k(evaluation.rows, samples):.1%}.")
     headline = f"Resolved {pass_at_k(evaluation.rows, 1):.1%} of {len(evaluation.scored)} held-out tasks"
-    return Answer("none", headline, (basis, *notes), score)
+    return Answer("none", headline, (basis, *notes), evaluation)

@@ -3,14 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from deepagents_rl.report.run import Run
-from deepagents_rl.report.scores import Score
 from deepagents_rl.runs.events import Evaluated, StepDone
-from deepagents_rl.runs.scores.comparing import changed_tasks, compare_evaluations
+from deepagents_rl.runs.run import Run
+from deepagents_rl.runs.scores.comparing import Contrast, Evaluation
 
 
 @dataclass(frozen=True)
@@ -66,14 +65,14 @@ _ACTIVITIES = {
 }
 
 
-def held_out_charts(scores: Sequence[Sequence[Score]]) -> list[Chart]:
-    """`scores` has one entry for each run. Runs that cannot be compared never share a chart."""
-    scored = {run: own for run, every in enumerate(scores) if (own := [score for score in every if score.resolved])}
+def held_out_charts(runs: Sequence[Run]) -> list[Chart]:
+    """Runs that cannot be compared never share a chart."""
+    scored = {index: run.scored for index, run in enumerate(runs) if run.scored}
     charts = []
     for title, measure in (("Held-out tasks resolved", "resolved"), ("Held-out reward", "reward")):
         groups: list[list[int]] = []
         for run, own in scored.items():
-            if group := next((runs for runs in groups if _end_alike(scored[runs[0]], own, measure)), None):
+            if group := next((group for group in groups if _end_alike(scored[group[0]], own, measure)), None):
                 group.append(run)
             else:
                 groups.append([run])
@@ -128,34 +127,31 @@ def _figure(step: StepDone, name: str) -> float | None:
     return round(value, 5) if value is not None and math.isfinite(value) else None
 
 
-def _held_out_series(run: int, scores: Sequence[Score], measure: str) -> Iterator[Series]:
+def _held_out_series(run: int, evaluations: Sequence[Evaluation], measure: str) -> Iterator[Series]:
     """A curve for each split, and a further one each time that the split's rules or tasks change."""
-    by_split: dict[str, list[list[Score]]] = defaultdict(list)
-    for score in scores:
-        lines = by_split[score.evaluation.split or "held-out"]
-        if not (lines and _same_tasks(lines[-1][-1], score) and _comparable(lines[-1][-1], score, measure)):
+    by_split: dict[str, list[list[Evaluation]]] = defaultdict(list)
+    for evaluation in evaluations:
+        lines = by_split[evaluation.split or "held-out"]
+        if not (lines and _joined(Contrast(lines[-1][-1], evaluation), measure)):
             lines.append([])
-        lines[-1].append(score)
+        lines[-1].append(evaluation)
     for split, lines in by_split.items():
         for line in lines:
-            name = split if line is lines[0] else f"{split} from step {line[0].evaluation.step}"
-            points = [(s.evaluation.step or 0, *astuple(getattr(s, measure)), s.evaluation.coverage) for s in line]
+            name = split if line is lines[0] else f"{split} from step {line[0].step}"
+            points = [(e.step or 0, *getattr(e, measure), e.coverage) for e in line]
             yield Series(run, name, *map(list, zip(*points, strict=True)))
 
 
-def _same_tasks(a: Score, b: Score) -> bool:
+def _joined(pair: Contrast, measure: str) -> bool:
     """A comparison can keep to the tasks that two scores share, but a point on a curve is the mean of all its own."""
-    return a.evaluation.tasks == b.evaluation.tasks and not changed_tasks(
-        a.evaluation.conditions, b.evaluation.conditions
-    )
+    return pair.before.tasks == pair.after.tasks and not pair.edited and _comparable(pair, measure)
 
 
-def _comparable(a: Score, b: Score, measure: str) -> bool:
-    comparison = compare_evaluations(a.evaluation, b.evaluation)
-    return comparison is not None and (measure == "resolved" or comparison.reward is not None)
+def _comparable(pair: Contrast, measure: str) -> bool:
+    return not pair.obstacle and (measure == "resolved" or not pair.reward_changes)
 
 
-def _end_alike(a: Sequence[Score], b: Sequence[Score], measure: str) -> bool:
+def _end_alike(a: Sequence[Evaluation], b: Sequence[Evaluation], measure: str) -> bool:
     """Whether two runs' last scores can be compared on some split."""
-    lasts = ({score.evaluation.split: score for score in scores}.values() for scores in (a, b))
-    return any(_comparable(first, second, measure) for first, second in product(*lasts))
+    lasts = ({evaluation.split: evaluation for evaluation in run}.values() for run in (a, b))
+    return any(_comparable(Contrast(first, second), measure) for first, second in product(*lasts))

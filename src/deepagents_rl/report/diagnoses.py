@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from deepagents_rl.records import Stop
-from deepagents_rl.report.run import Run
-from deepagents_rl.report.scores import contrast
-from deepagents_rl.report.stages import Stage
 from deepagents_rl.runs.rows import EpisodeRow
+from deepagents_rl.runs.run import Run
+from deepagents_rl.runs.scores.comparing import Contrast
+from deepagents_rl.runs.stages import Stage
 
 RECENT_STEPS = 20
 """Trouble that a run has grown out of is no longer worth a change, so most checks see only its last steps."""
@@ -49,7 +49,8 @@ def _recent(run: Run) -> list[EpisodeRow]:
     """The scored episodes of the latest stage's last steps, or those of the last evaluation if nothing was trained."""
     if stage := run.stage:
         return [row for row in stage.scored if (row.step or 0) > stage.last - RECENT_STEPS]
-    return [row for row in run.evaluations[-1].rows if row.reward is not None] if run.evaluations else []
+    rows = [run.rows[position] for last in run.evaluations[-1:] for position in last.positions]
+    return [row for row in rows if row.reward is not None]
 
 
 def _on_tasks(stage: Stage, text: str) -> Advice:
@@ -174,8 +175,8 @@ def _means(rows: Sequence[EpisodeRow]) -> tuple[float, float]:
 def _held_out_gain(run: Run, stage: Stage) -> bool:
     """A curriculum holds the training share level by design, so a held-out gain in this stage outweighs it."""
     for split in {evaluation.split for evaluation in run.evaluations}:
-        since = [e for e in run.evaluations if e.split == split and e.scored and (e.step or 0) >= stage.first - 1]
-        if len(since) > 1 and contrast(since[0], since[-1]).resolved == "better":
+        since = [e for e in run.scored if e.split == split and (e.step or 0) >= stage.first - 1]
+        if len(since) > 1 and Contrast(since[0], since[-1]).resolved == "better":
             return True
     return False
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from itertools import product
 
 from deepagents_rl.report.answer import Tone
-from deepagents_rl.report.run import Run
-from deepagents_rl.report.scores import Contrast, contrast
-from deepagents_rl.runs.evaluations import Evaluation, at_step, best_pair
+from deepagents_rl.runs.evaluations import at_step
+from deepagents_rl.runs.run import Run
+from deepagents_rl.runs.scores.comparing import Contrast, best_contrast
 from deepagents_rl.runs.scores.stats import format_p, resolution_limit
 
 
@@ -23,13 +23,13 @@ class Ranking:
 
 def rank(first_name: str, first: Run, name: str, run: Run) -> Ranking:
     apart = f"{name} and {first_name} cannot be compared"
-    a, b = _last(first), _last(run)
+    a, b = at_step(first.scored), at_step(run.scored)
     if not (a and b):
         return Ranking("none", apart, f"{name if a else first_name} has no held-out score yet.")
-    pairs = [contrast(*pair) for pair in product(a, b) if pair[0].tasks & pair[1].tasks]
+    pairs = [Contrast(*pair) for pair in product(a, b) if pair[0].tasks & pair[1].tasks]
     main = max(reversed(pairs), key=lambda pair: pair.comparison.n if pair.comparison else 0, default=None)
     if not (main and (c := main.comparison)):
-        return Ranking("none", apart, f"That is because {(main or contrast(*best_pair(a, b))).obstacle}.")
+        return Ranking("none", apart, f"That is because {(main or best_contrast(a, b)).obstacle}.")
 
     contrasts = tuple((f"From {first_name}'s {p.before.label} to {name}'s {p.after.label}", p) for p in pairs)
     tasks = f"{c.n} {main.after.split or main.before.split or 'held-out'} task{'s' * (c.n != 1)}"
@@ -47,7 +47,3 @@ def rank(first_name: str, first: Run, name: str, run: Run) -> Ranking:
     if main.reward != "unclear":
         headline = f"{winner} earns more reward than {loser}, but neither clearly resolves more tasks"
     return Ranking("unclear", headline, f"{note} ({format_p(c.p_value)}). {resolution_limit(c.n)}", contrasts)
-
-
-def _last(run: Run) -> list[Evaluation]:
-    return at_step([evaluation for evaluation in run.evaluations if evaluation.scored])

@@ -16,16 +16,15 @@ import jinja2
 from markupsafe import Markup
 
 from deepagents_rl.report import charts
-from deepagents_rl.report.answer import Answer, find_answer
+from deepagents_rl.report.answer import Answer, find_answer, remarks
 from deepagents_rl.report.diagnoses import Finding, diagnose
 from deepagents_rl.report.overlay import rank
-from deepagents_rl.report.run import Run, load_run
-from deepagents_rl.report.scores import Score, score_evaluations
-from deepagents_rl.report.stages import Stage
 from deepagents_rl.report.transcripts import MAX_BYTES, Block, Transcripts
 from deepagents_rl.runs.events import Notice, Pushed, Started
 from deepagents_rl.runs.layout import RunLayout
+from deepagents_rl.runs.run import Run, load_run
 from deepagents_rl.runs.scores import stats
+from deepagents_rl.runs.stages import Stage
 from deepagents_rl.textfiles import write_atomically
 
 _SCRIPTS = ("dom.js", "charts.js", "grid.js", "browser.js", "episode.js", "live.js", "main.js")
@@ -41,7 +40,6 @@ class RunView:
 
     name: str
     run: Run
-    scores: list[Score]
     answer: Answer
     findings: list[Finding]
     seconds: dict[str, float]
@@ -83,7 +81,7 @@ def render(folders: Sequence[Path], live_version: str | None = None) -> str:
     views = [
         _view(folder, name, MAX_BYTES // len(folders)) for folder, name in zip(folders, _names(folders), strict=True)
     ]
-    held_out = charts.held_out_charts([view.scores for view in views])
+    held_out = charts.held_out_charts([view.run for view in views])
     training = charts.training_charts([view.run for view in views])
     data = {
         "live": live_version,
@@ -110,10 +108,7 @@ def render(folders: Sequence[Path], live_version: str | None = None) -> str:
 def _view(folder: Path, name: str, max_bytes: int) -> RunView:
     transcripts = Transcripts(max_bytes)
     run = load_run(folder, transcripts.add)
-    scores = score_evaluations(run)
-    return RunView(
-        name, run, scores, find_answer(run, scores), diagnose(run), charts.time_split(run), transcripts.finish()
-    )
+    return RunView(name, run, find_answer(run), diagnose(run), charts.time_split(run), transcripts.finish())
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
@@ -160,6 +155,7 @@ def _template() -> jinja2.Template:
         "reward": "{:.3f}".format,
         "gain": lambda reward: f"{reward:+.3f}".replace("-", "\N{MINUS SIGN}"),
         "thousands": "{:,}".format,
+        "remarks": remarks,
         "p": stats.format_p,
         "direction": stats.direction,
         "duration": _duration,

@@ -1,8 +1,9 @@
-"""What an evaluation was played under, and how much of its task set its score covers."""
+"""What an evaluation was played under, and how two such records differ."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+import json
+from collections.abc import Collection, Mapping, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from deepagents_rl.records import Record
 
@@ -39,17 +40,6 @@ class Conditions(Record):
         return f"{name}: playing {len(self.tasks)} of {asked} tasks" + (f" ({reasons})." if reasons else ".")
 
 
-class Result(Protocol):
-    """The part of an `Episode` that the statistics read."""
-
-    @property
-    def instance_id(self) -> str: ...
-    @property
-    def reward(self) -> float | None: ...
-    @property
-    def resolved(self) -> bool: ...
-
-
 def rules_in(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a config's settings that can change a held-out score, by dotted key. `settings` may lack tables."""
     env = settings.get("env", {})
@@ -74,15 +64,60 @@ def sampling_rule(temperature: float, top_p: float) -> dict[str, str]:
     return {"sampling": f"temperature {temperature:g}, top_p {top_p:g}" if temperature else "greedy"}
 
 
-def coverage(conditions: Conditions, results: Iterable[Result]) -> str:
-    """Such as `on 243 of 300 tasks (57 cannot be graded here)`. It is empty if the score covers all that was asked."""
-    results = list(results)
-    played = Counter(result.instance_id for result in results)
-    scored = {result.instance_id for result in results if result.reward is not None}
-    planned = conditions.tasks.keys() | played.keys()
-    counts = conditions.left_out | {"lost to faults": len(played) - len(scored)}
-    reasons = [f"{count} {reason}" for reason, count in counts.items() if count]
-    if unplayed := sum(max(conditions.samples - played[name], 0) for name in conditions.tasks):
-        reasons.append(f"unfinished, with {unplayed} of {len(planned) * conditions.samples} episodes still to play")
-    asked = len(planned) + sum(conditions.left_out.values())
-    return f"on {len(scored)} of {asked} tasks ({'; '.join(reasons)})" if reasons else ""
+class Effect(Enum):
+    """What a difference in one rule does to a comparison."""
+
+    NOTED = auto()
+    """People compare these on purpose, so it is only named. Within one run, though, training would get the credit."""
+    REWARD = auto()
+    """The rewards mean different things. The shares resolved do not."""
+    SCORE = auto()
+    """It can move the share resolved too, so nothing is compared unless its effect is what the user asks about."""
+    MEANING = auto()
+    """`Resolved` itself means different things."""
+
+
+_EFFECTS = {
+    Effect.NOTED: (
+        "model",
+        "release",
+        "env.worked_example",
+        "env.force_first_tool",
+        "env.search_replace.require_think",
+    ),
+    Effect.REWARD: ("reward", "env.debugger.weights"),
+    Effect.MEANING: ("resolved_by",),
+}
+"""Any other rule is `SCORE`, so that a new setting is safe until someone decides otherwise."""
+
+
+class Change(NamedTuple):
+    """One rule that two evaluations both record, with different values."""
+
+    rule: str
+    a: object
+    b: object
+
+    @property
+    def effect(self) -> Effect:
+        return next((effect for effect, names in _EFFECTS.items() if self.is_under(names)), Effect.SCORE)
+
+    def is_under(self, names: Collection[str]) -> bool:
+        """Whether one of `names` is this rule, or a table that holds it."""
+        return any(f"{self.rule}.".startswith(f"{name}.") for name in names)
+
+    def __str__(self) -> str:
+        return f"{self.rule} ({json.dumps(self.a)} -> {json.dumps(self.b)})"
+
+
+def changed_rules(a: Conditions, b: Conditions) -> list[Change]:
+    return [Change(rule, was, b.rules[rule]) for rule, was in a.rules.items() if b.rules.get(rule, was) != was]
+
+
+def changed_tasks(a: Conditions, b: Conditions) -> list[str]:
+    """The ids under which the two have different tasks."""
+    return [name for name, content in a.tasks.items() if content and (b.tasks.get(name) or content) != content]
+
+
+def listed(changes: Sequence[Change]) -> str:
+    return ", ".join(map(str, changes))

@@ -1,82 +1,67 @@
-"""Finding the held-out evaluations among episodes, and the one that a command line names."""
+"""Finding the evaluations in a folder, and what they were played under.
 
+A run keeps their conditions in its events, and `darl eval` in its manifest. Release 0.1.0 kept only settings.
+"""
+
+import json
+import tomllib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from itertools import product
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from deepagents_rl.errors import InputError
-from deepagents_rl.records import Split
-from deepagents_rl.runs.conditions import Conditions, coverage
+from deepagents_rl.records import Episode, Split
+from deepagents_rl.runs.conditions import Conditions, rules_in, sampling_rule
+from deepagents_rl.runs.events import Evaluated, Event
 from deepagents_rl.runs.layout import RunLayout
 from deepagents_rl.runs.reading import read_episodes, read_events
 from deepagents_rl.runs.rows import EpisodeRow
-from deepagents_rl.runs.scores.comparing import changed_rules, changed_tasks
-from deepagents_rl.runs.stored_conditions import StoredConditions
+from deepagents_rl.runs.scores.comparing import Evaluation
+from deepagents_rl.textfiles import read_text
+
+_FIRST_REWARDS = {"reward.version": 1}
+"""Release 0.1.0 gave partial credit by other rules than its successors, and did not record that."""
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """The held-out episodes of one model. Files from elsewhere may name no split or step."""
-
-    split: Split | None
-    step: int | None
-    rows: tuple[EpisodeRow, ...]
-    conditions: Conditions = field(default_factory=Conditions)
-    replaced: tuple["Evaluation", ...] = ()
-    """Earlier ones of the same step, newest first. A resume that changes the rules plays step 0 again."""
-
-    @property
-    def coverage(self) -> str:
-        """Such as `on 243 of 300 tasks (57 cannot be graded here)`; empty if every task has its score."""
-        return coverage(self.conditions, self.rows)
-
-    @property
-    def env(self) -> str:
-        return self.rows[-1].env
-
-    @property
-    def tasks(self) -> set[str]:
-        return {row.instance_id for row in self.rows}
-
-    @property
-    def scored(self) -> set[str]:
-        return {row.instance_id for row in self.rows if row.reward is not None}
-
-    @property
-    def label(self) -> str:
-        return f"{self.split or 'held-out'} tasks" + ("" if self.step is None else f" at step {self.step}")
-
-
-def find_evaluations(rows: Iterable[EpisodeRow], stored: StoredConditions | None = None) -> list[Evaluation]:
-    """Oldest first; within a step, `test` comes last."""
-    found: dict[tuple[Split | None, int | None], list[EpisodeRow]] = defaultdict(list)
+def find_evaluations(rows: Iterable[EpisodeRow], events: Iterable[Event], layout: RunLayout | None) -> list[Evaluation]:
+    """Oldest first; within a step, `test` comes last. A file of episodes that is no folder's has no `layout`."""
+    unrecorded = Conditions()
+    if layout:
+        unrecorded = manifest_conditions(layout) if layout.eval_manifest.exists() else first_conditions(layout)
+    held_out: dict[tuple[Split | None, int | None], list[EpisodeRow]] = defaultdict(list)
     for row in rows:
         if row.split != "train":
-            found[row.split, row.step].append(row)
-    evaluations = []
-    for (split, step), held_out in found.items():
+            held_out[row.split, row.step].append(row)
+    evaluated = [event for event in events if isinstance(event, Evaluated)]
+    found: list[Evaluation] = []
+    for split, step in sorted(held_out, key=lambda key: (key[1] or 0, key[0] == "test")):
+        baseline = next((first for first in found if first.split == split), None)
+        times = [(e.episodes, e.conditions or unrecorded) for e in evaluated if (e.split, e.step) == (split, step)]
+        left = held_out[split, step]
+        if sum(count for count, _ in times) != len(left):  # cut short, or its events are lost
+            agreed = times and all(conditions == times[0][1] for _, conditions in times)
+            times = [(len(left), times[0][1] if agreed else unrecorded)]
         versions: tuple[Evaluation, ...] = ()
-        for count, conditions in stored.of(split, step, len(held_out)) if stored else [(len(held_out), Conditions())]:
-            own, held_out = held_out[:count], held_out[count:]
-            if "env.name" not in conditions.rules:
-                conditions = conditions.replace(rules=conditions.rules | _evident_rules(own))
-            versions = (Evaluation(split, step, tuple(own), conditions, versions), *versions)
-        evaluations.append(versions[0])
-    return sorted(evaluations, key=lambda evaluation: (evaluation.step or 0, evaluation.split == "test"))
+        for count, conditions in times:
+            own, left = left[:count], left[count:]
+            positions = [row.position for row in own]
+            versions = (
+                Evaluation(own, _as_shown(conditions, own), split, step, positions, baseline, versions),
+                *versions,
+            )
+        found.append(versions[0])
+    return found
 
 
-def _evident_rules(rows: Sequence[EpisodeRow]) -> dict[str, str]:
-    """What episodes show of their rules. That is surer than a config, which a resume may have replaced."""
+def _as_shown(conditions: Conditions, rows: Sequence[EpisodeRow]) -> Conditions:
+    """Where rules were not recorded, episodes are surer than a config, which a resume may have replaced."""
+    if "env.name" in conditions.rules:
+        return conditions
     shown = {"env.name": rows[-1].env, "reward.preset": next((row.preset for row in rows if row.preset), None)}
-    return {rule: value for rule, value in shown.items() if value}
-
-
-def baseline_of(evaluation: Evaluation, evaluations: Sequence[Evaluation]) -> Evaluation | None:
-    """The earliest other evaluation of the same split."""
-    first = next(other for other in evaluations if other.split == evaluation.split)
-    return None if first is evaluation else first
+    return conditions.replace(rules=conditions.rules | {rule: value for rule, value in shown.items() if value})
 
 
 def at_step(evaluations: Sequence[Evaluation], step: int | None = None) -> list[Evaluation]:
@@ -86,33 +71,39 @@ def at_step(evaluations: Sequence[Evaluation], step: int | None = None) -> list[
     return [evaluation for evaluation in evaluations if (evaluation.step or 0) == (step or 0)]
 
 
-def best_pair(a: Sequence[Evaluation], b: Sequence[Evaluation]) -> tuple[Evaluation, Evaluation]:
-    """One from each side: the two that share most tasks; of equals, `test`.
+def manifest_conditions(layout: RunLayout) -> Conditions:
+    """Those of a `darl eval` folder."""
+    try:
+        manifest = json.loads(read_text(layout.eval_manifest))
+        if "conditions" in manifest:
+            return Conditions.model_validate(manifest["conditions"])
+        return Conditions(
+            model=manifest["subject"],
+            rules=rules_in(manifest) | sampling_rule(*manifest["sampling"][:2]) | _FIRST_REWARDS,
+        )
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{layout.eval_manifest} is not an evaluation's manifest. Evaluate again.") from error
 
-    Of a step that was evaluated more than once, it takes the time whose conditions are nearest to the other side's.
-    """
 
-    def fit(pair: tuple[Evaluation, Evaluation]) -> tuple[int, int]:
-        first, second = pair
-        return len(first.scored & second.scored), len(first.tasks & second.tasks)
-
-    def distance(pair: tuple[Evaluation, Evaluation]) -> int:
-        first, second = (evaluation.conditions for evaluation in pair)
-        return len(changed_rules(first, second)) + len(changed_tasks(first, second))
-
-    first, second = max(product(reversed(a), reversed(b)), key=fit)
-    return min(product((first, *first.replaced), (second, *second.replaced)), key=distance)
+def first_conditions(layout: RunLayout) -> Conditions:
+    """As much as a run's oldest config tells of the evaluations that have no record of their own."""
+    with suppress(InputError, ValueError, KeyError, TypeError, AttributeError):  # any of a run's files may be missing
+        settings = tomllib.loads(read_text([*layout.earlier_configs(), layout.config][0]))
+        run_id = json.loads(read_text(layout.manifest))["run_id"]
+        rules = rules_in(settings) | sampling_rule(0, 1) | _FIRST_REWARDS | {"release": "unrecorded"}
+        return Conditions(run_id=run_id, rules=rules)
+    return Conditions()
 
 
 @dataclass(frozen=True)
-class Source:
+class EpisodeSource:
     """`PATH` or `PATH@STEP`, where the path is an episode file, an eval folder or a run folder."""
 
     path: Path
     step: int | None = None
 
     @classmethod
-    def parse(cls, text: str) -> "Source":
+    def parse(cls, text: str) -> Self:
         name, at, step = text.rpartition("@")
         if at and step.isdecimal() and not Path(text).exists():
             return cls(Path(name).expanduser(), int(step))
@@ -126,12 +117,18 @@ class Source:
     def file(self) -> Path:
         return RunLayout(self.path).episodes if self.path.is_dir() else self.path
 
-    def rows(self) -> list[EpisodeRow]:
-        return [EpisodeRow.of(episode, position) for position, episode in enumerate(read_episodes(self.file))]
+    def episodes(self, split: str | None = None) -> Iterator[tuple[int, Episode]]:
+        """Those of the named step, if one is named, with their positions. Episodes that name no split pass for any."""
+        for position, episode in enumerate(read_episodes(self.file)):
+            if (split is None or episode.split in (split, None)) and self.step in (None, episode.step):
+                yield position, episode
 
     def evaluations(self, split: str | None = None) -> list[Evaluation]:
         """Those at the named step, or else the last. Episodes that name no split pass for any."""
-        every = find_evaluations(self.rows(), self._stored_conditions())
+        rows = [EpisodeRow.of(episode, position) for position, episode in enumerate(read_episodes(self.file))]
+        layout = RunLayout(self.folder) if self.file == RunLayout(self.folder).episodes else None
+        events = read_events(layout.events, skipped=[]) if layout and layout.events.exists() else ()
+        every = find_evaluations(rows, events, layout)
         if not every:
             raise InputError(
                 f"{self.file}: holds no held-out episodes. Give a run that has evaluated, or `darl eval`'s."
@@ -142,9 +139,3 @@ class Source:
         wanted = f"{split or 'held-out'} tasks" + ("" if self.step is None else f" at step {self.step}")
         held = ", ".join(evaluation.label for evaluation in every)
         raise InputError(f"{self.file}: has no evaluation of {wanted}. It has: {held}.")
-
-    def _stored_conditions(self) -> StoredConditions | None:
-        layout = RunLayout(self.folder)
-        if self.file != layout.episodes:
-            return None
-        return StoredConditions(layout, read_events(layout.events, skipped=[]) if layout.events.exists() else ())

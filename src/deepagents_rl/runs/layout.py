@@ -9,6 +9,8 @@ ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 @dataclass(frozen=True)
 class RunLayout:
+    """Where each file of a run folder or an evaluation folder is."""
+
     root: Path
 
     @property

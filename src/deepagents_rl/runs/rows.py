@@ -8,6 +8,8 @@ from deepagents_rl.records import Episode, Split, Stop, Turn
 
 @dataclass(frozen=True, slots=True)
 class EpisodeRow:
+    """One episode's figures and flags, for the report and for comparisons."""
+
     position: int
     """Among the episodes of its file, from 0."""
     instance_id: str
@@ -26,7 +28,8 @@ class EpisodeRow:
     tampered: bool
     error: str | None
     preset: str | None = None
-    """The `reward.preset` that the reward's parts show, in the environments that have one."""
+    """The `reward.preset` that the reward's parts show, in the environments that have one. Under a
+    `reward.function` it is `none`."""
 
     @classmethod
     def of(cls, episode: Episode, position: int) -> Self:
@@ -55,7 +58,8 @@ class EpisodeRow:
 def _preset(episode: Episode) -> str | None:
     if episode.env not in ("agent", "shell") or not episode.reward_parts:
         return None
-    return "shaped" if "no_tool_call" in episode.reward_parts else "task"
+    parts = episode.reward_parts
+    return "shaped" if "clamp" in parts else "task" if "likeness" in parts else "none"
 
 
 def _malformed(episode: Episode, turns: list[Turn]) -> bool:

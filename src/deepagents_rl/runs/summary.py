@@ -5,8 +5,9 @@ from statistics import fmean
 from typing import Literal
 
 from deepagents_rl.records import Episode
-from deepagents_rl.runs.conditions import Conditions, coverage
+from deepagents_rl.runs.conditions import Conditions
 from deepagents_rl.runs.events import Evaluated
+from deepagents_rl.runs.scores.comparing import Evaluation
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -48,7 +49,7 @@ def evaluation(
         mean_pass_frac=figures.get("rollout/pass_frac"),
         mean_n_tool_calls=figures.get("rollout/n_tool_calls"),
         conditions=conditions,
-        coverage=coverage(conditions or Conditions(), episodes),
+        coverage=Evaluation(episodes, conditions or Conditions()).coverage,
     )
 
 

@@ -9,7 +9,7 @@ from deepagents_rl.cli.options import AsJson
 from deepagents_rl.errors import DarlError, InputError
 
 if TYPE_CHECKING:
-    from deepagents_rl.runs.evaluations import Evaluation
+    from deepagents_rl.runs.scores.comparing import Contrast, Evaluation
 
 _SIDE = "An episode file, an eval folder or a run folder. RUN@STEP picks an earlier evaluation."
 
@@ -31,34 +31,36 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Compare two evaluations task by task: B minus A, with a 95% interval and an exact test."""
-    from deepagents_rl.runs.evaluations import Source, best_pair
+    from deepagents_rl.runs.evaluations import EpisodeSource
     from deepagents_rl.runs.scores import stats
-    from deepagents_rl.runs.scores.comparing import compare_evaluations
+    from deepagents_rl.runs.scores.comparing import best_contrast
 
-    first, second = best_pair(Source.parse(a).evaluations(split), Source.parse(b).evaluations(split))
-    comparison = compare_evaluations(first, second, vary or ())
+    pair = best_contrast(
+        EpisodeSource.parse(a).evaluations(split), EpisodeSource.parse(b).evaluations(split), vary or ()
+    )
+    first, second, comparison = pair.before, pair.after, pair.comparison
     if comparison is None:
-        raise _refusal(f"{a} and {b}", first, second, vary or [])
+        raise _refusal(f"{a} and {b}", pair)
 
     notes = [_describe("A", a, first), _describe("B", b, second)]
     if unpaired := len(first.tasks | second.tasks) - len(first.scored & second.scored):
         notes.append(f"Tasks left out because one side has no score for them: {unpaired}.")
-    if stats.direction(comparison) == "unclear":
+    if pair.resolved == "unclear":
         notes.append(stats.resolution_limit(comparison.n))
     print("\n".join(notes), file=sys.stderr)
     print(comparison.to_json() if as_json else stats.describe(comparison, "\n"))
 
 
-def _refusal(names: str, first: "Evaluation", second: "Evaluation", vary: list[str]) -> DarlError:
-    from deepagents_rl.runs.scores.comparing import Effect, blocking_rules, changed_tasks, why_not_comparable
+def _refusal(names: str, pair: "Contrast") -> DarlError:
+    from deepagents_rl.runs.conditions import Effect
 
-    message = f"{names} cannot be compared, as {why_not_comparable(first, second, vary)}."
-    if changes := blocking_rules(first.conditions, second.conditions, vary):
+    message = f"{names} cannot be compared, as {pair.obstacle}."
+    if changes := pair.blocking:
         message += " Evaluate both under one config with `darl eval`."
         if all(change.effect is not Effect.MEANING for change in changes):
             message += f" To measure that very difference, add {' '.join(f'--vary {c.rule}' for c in changes)}."
         return InputError(message)
-    if (first.tasks & second.tasks).difference(changed_tasks(first.conditions, second.conditions)):
+    if pair.shared:
         return DarlError(f"{message} Mend that, and evaluate again.")
     return InputError(f"{message} Evaluate both on the same tasks.")
 

@@ -26,10 +26,10 @@ def export(
     from deepagents_rl.cli.options import read_settings
     from deepagents_rl.errors import InputError, require_extra
     from deepagents_rl.export.writing import write_atif, write_predictions, write_sft
-    from deepagents_rl.runs.evaluations import Source
+    from deepagents_rl.runs.evaluations import EpisodeSource
 
     _, secrets = read_settings()
-    source = Source.parse(run)
+    source = EpisodeSource.parse(run)
     if not source.path.exists():
         raise InputError(f"{source.path} does not exist. Give the --out folder of `darl train` or `darl eval`.")
     out = out or source.folder / "export" / (kind if kind in ("atif", "merged") else f"{kind}.jsonl")

@@ -1,131 +1,191 @@
-"""Which scores may be compared. Every comparison that a user sees comes from `compare_evaluations`."""
+"""Evaluations, and what may be said of two. Every comparison that a user sees comes from a `Contrast`."""
 
-import json
-from collections.abc import Collection, Sequence
-from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import product
+from statistics import fmean
+from typing import NamedTuple
 
-from deepagents_rl.records import Comparison
-from deepagents_rl.runs.conditions import Conditions, Result, coverage
+from deepagents_rl.records import Comparison, Split
+from deepagents_rl.runs.conditions import Change, Conditions, Effect, changed_rules, changed_tasks, listed
 from deepagents_rl.runs.scores import stats
 
 
-class Effect(Enum):
-    """What a difference in one rule does to a comparison."""
+class Estimate(NamedTuple):
+    """A mean over tasks, with its 95% interval."""
 
-    NOTED = auto()
-    """People compare these on purpose, so it is only named. Within one run, though, training would get the credit."""
-    REWARD = auto()
-    """The rewards mean different things. The shares resolved do not."""
-    SCORE = auto()
-    """It can move the share resolved too, so nothing is compared unless its effect is what the user asks about."""
-    MEANING = auto()
-    """`Resolved` itself means different things."""
+    mean: float
+    low: float
+    high: float
 
 
-_EFFECTS = {
-    Effect.NOTED: (
-        "model",
-        "release",
-        "env.worked_example",
-        "env.force_first_tool",
-        "env.search_replace.require_think",
-    ),
-    Effect.REWARD: ("reward", "env.debugger.weights"),
-    Effect.MEANING: ("resolved_by",),
-}
-"""Any other rule is `SCORE`, so that a new setting is safe until someone decides otherwise."""
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """One model's held-out results, and what they were played under. Files from elsewhere may name no split or step."""
 
-
-class Scores(Protocol):
-    """An evaluation's results, and what they were played under."""
+    rows: Sequence[stats.Scored]
+    conditions: Conditions = field(default_factory=Conditions)
+    split: Split | None = None
+    step: int | None = None
+    positions: Sequence[int] = ()
+    """Where its episodes are in their file, from 0."""
+    baseline: "Evaluation | None" = None
+    """The run's first evaluation of the same split, unless this is it."""
+    replaced: tuple["Evaluation", ...] = ()
+    """Earlier ones of the same step, newest first. A resume that changes the rules plays step 0 again."""
 
     @property
-    def rows(self) -> Sequence[Result]: ...
+    def label(self) -> str:
+        return f"{self.split or 'held-out'} tasks" + ("" if self.step is None else f" at step {self.step}")
+
+    @cached_property
+    def tasks(self) -> set[str]:
+        return {row.instance_id for row in self.rows}
+
+    @cached_property
+    def tally(self) -> stats.Tally:
+        return stats.Tally(self.rows)
+
+    @cached_property
+    def scored(self) -> set[str]:
+        return set(self.tally.rewards)
+
+    @cached_property
+    def resolved(self) -> Estimate | None:
+        """The share of tasks resolved, with each task's samples averaged. None if every episode was a fault."""
+        return _estimate([fmean(samples) for samples in self.tally.resolved.values()])
+
+    @cached_property
+    def reward(self) -> Estimate | None:
+        return _estimate([fmean(samples) for samples in self.tally.rewards.values()])
+
+    @cached_property
+    def versus_baseline(self) -> "Contrast | None":
+        return Contrast(self.baseline, self) if self.baseline else None
+
     @property
-    def conditions(self) -> Conditions: ...
+    def comparison(self) -> Comparison | None:
+        """Against the baseline."""
+        return self.versus_baseline.comparison if self.versus_baseline else None
+
+    @cached_property
+    def coverage(self) -> str:
+        """Such as `on 243 of 300 tasks (57 cannot be graded here)`. It is empty if every task has its score."""
+        conditions, played = self.conditions, Counter(row.instance_id for row in self.rows)
+        planned = conditions.tasks.keys() | self.tasks
+        counts = conditions.left_out | {"lost to faults": len(self.tasks - self.scored)}
+        reasons = [f"{count} {reason}" for reason, count in counts.items() if count]
+        if unplayed := sum(max(conditions.samples - played[name], 0) for name in conditions.tasks):
+            reasons.append(f"unfinished, with {unplayed} of {len(planned) * conditions.samples} episodes still to play")
+        asked = len(planned) + sum(conditions.left_out.values())
+        return f"on {len(self.scored)} of {asked} tasks ({'; '.join(reasons)})" if reasons else ""
 
 
-class Change(NamedTuple):
-    """One rule that two evaluations both record, with different values."""
+@dataclass(frozen=True)
+class Contrast:
+    """Two evaluations, with either their `comparison` or the `obstacle` to one."""
 
-    rule: str
-    a: object
-    b: object
+    before: Evaluation
+    after: Evaluation
+    vary: Collection[str] = ()
+    """The rules, or tables of them, that differ on purpose."""
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        return changed_rules(self.before.conditions, self.after.conditions)
+
+    @cached_property
+    def edited(self) -> set[str]:
+        """The ids under which the two have different tasks."""
+        return set(changed_tasks(self.before.conditions, self.after.conditions))
 
     @property
-    def effect(self) -> Effect:
-        return next((effect for effect, names in _EFFECTS.items() if _is_under(self.rule, names)), Effect.SCORE)
+    def shared(self) -> set[str]:
+        """The tasks that both played, in the same form."""
+        return (self.before.tasks & self.after.tasks) - self.edited
 
-    def __str__(self) -> str:
-        return f"{self.rule} ({json.dumps(self.a)} -> {json.dumps(self.b)})"
+    @property
+    def blocking(self) -> list[Change]:
+        """The changes that rule out any comparison."""
+        run_id = self.before.conditions.run_id
+        effects = (Effect.SCORE, Effect.NOTED) if run_id and run_id == self.after.conditions.run_id else (Effect.SCORE,)
+        return [
+            change
+            for change in self.changes
+            if change.effect is Effect.MEANING or (change.effect in effects and not change.is_under(self.vary))
+        ]
 
+    @property
+    def reward_changes(self) -> list[Change]:
+        """The changes that leave only the share resolved to compare."""
+        return [change for change in self.changes if change.effect is Effect.REWARD or change.rule == "env.name"]
 
-def changed_rules(a: Conditions, b: Conditions) -> list[Change]:
-    return [Change(rule, was, b.rules[rule]) for rule, was in a.rules.items() if b.rules.get(rule, was) != was]
-
-
-def changed_tasks(a: Conditions, b: Conditions) -> list[str]:
-    """The ids under which the two have different tasks."""
-    return [name for name, content in a.tasks.items() if content and (b.tasks.get(name) or content) != content]
-
-
-def blocking_rules(a: Conditions, b: Conditions, vary: Collection[str] = ()) -> list[Change]:
-    """The differences that rule out any comparison. `vary` names the rules, or tables, that differ on purpose."""
-    variable = (Effect.SCORE, Effect.NOTED) if a.run_id and a.run_id == b.run_id else (Effect.SCORE,)
-    return [
-        change
-        for change in changed_rules(a, b)
-        if change.effect is Effect.MEANING or (change.effect in variable and not _is_under(change.rule, vary))
-    ]
-
-
-def why_not_comparable(a: Scores, b: Scores, vary: Collection[str] = ()) -> str | None:
-    """A clause that can follow `cannot be compared, as`. None if they can."""
-    if changes := blocking_rules(a.conditions, b.conditions, vary):
-        return f"they were played under different rules: {listed(changes)}"
-    shared = {row.instance_id for row in a.rows} & {row.instance_id for row in b.rows}
-    if not shared:
-        return "they have no task in common"
-    if not (same := shared.difference(changed_tasks(a.conditions, b.conditions))):
-        return "the tasks differ in content, though their ids are the same"
-    if not same.intersection(stats.Tally(a.rows).rewards, stats.Tally(b.rows).rewards):
-        return "every task that they share was a fault on one side"
-    return None
-
-
-def compare_evaluations(a: Scores, b: Scores, vary: Collection[str] = ()) -> Comparison | None:
-    """B minus A, with no `reward` if that differs in meaning. None exactly if `why_not_comparable` has a reason."""
-    edited = changed_tasks(a.conditions, b.conditions)
-    comparison = stats.compare(*([row for row in side.rows if row.instance_id not in edited] for side in (a, b)))
-    if comparison is None or blocking_rules(a.conditions, b.conditions, vary):
+    @property
+    def obstacle(self) -> str | None:
+        """A clause that can follow `cannot be compared, as`. None if they can."""
+        if self.blocking:
+            return f"they were played under different rules: {listed(self.blocking)}"
+        if not self.before.tasks & self.after.tasks:
+            return "they have no task in common"
+        if not self.shared:
+            return "the tasks differ in content, though their ids are the same"
+        if not self.shared & self.before.scored & self.after.scored:
+            return "every task that they share was a fault on one side"
         return None
-    changes, notes = changed_rules(a.conditions, b.conditions), []
-    if rewards := [change for change in changes if change.effect is Effect.REWARD or change.rule == "env.name"]:
-        comparison = comparison.replace(reward=None)
-        notes.append(f"Rewards are not compared, as they follow different rules: {listed(rewards)}.")
-    if others := [change for change in changes if change.effect is not Effect.REWARD]:
-        notes.append(f"The result includes the effect of {listed(others)}.")
-    if edited:
-        notes.append(f"Tasks left out because their content differs: {len(edited)}.")
-    return comparison.replace(notes=(*notes, *_coverage_notes(a, b), *_unchecked_note(a.conditions, b.conditions)))
+
+    @cached_property
+    def comparison(self) -> Comparison | None:
+        """After minus before, with no `reward` if that differs in meaning. None exactly if there is an `obstacle`."""
+        a, b = ([row for row in side.rows if row.instance_id not in self.edited] for side in (self.before, self.after))
+        if self.obstacle or not (found := stats.compare(a, b)):
+            return None
+        return found.replace(reward=None if self.reward_changes else found.reward, notes=tuple(self._notes()))
+
+    @property
+    def resolved(self) -> stats.Direction:
+        return stats.direction(self.comparison) if self.comparison else "unclear"
+
+    @property
+    def reward(self) -> stats.Direction:
+        return stats.direction(self.comparison.reward) if self.comparison and self.comparison.reward else "unclear"
+
+    @property
+    def direction(self) -> stats.Direction:
+        """Tasks resolved decide, and reward does only where they show nothing."""
+        return self.reward if self.resolved == "unclear" else self.resolved
+
+    def _notes(self) -> Iterator[str]:
+        if self.reward_changes:
+            yield f"Rewards are not compared, as they follow different rules: {listed(self.reward_changes)}."
+        if others := [change for change in self.changes if change.effect is not Effect.REWARD]:
+            yield f"The result includes the effect of {listed(others)}."
+        if self.edited:
+            yield f"Tasks left out because their content differs: {len(self.edited)}."
+        a, b = self.before.coverage, self.after.coverage
+        covered = {"Both scores are": a} if a == b else {"The first score is": a, "The second is": b}
+        yield from (f"{subject} {share}." for subject, share in covered.items() if share)
+        if not all(side.conditions.tasks and all(side.conditions.tasks.values()) for side in (self.before, self.after)):
+            yield "One side or both has no full record of its rules and tasks, so these may differ unseen."
 
 
-def _coverage_notes(a: Scores, b: Scores) -> list[str]:
-    first, second = (coverage(side.conditions, side.rows) for side in (a, b))
-    covered = {"Both scores are": first} if first == second else {"The first score is": first, "The second is": second}
-    return [f"{subject} {share}." for subject, share in covered.items() if share]
+def best_contrast(a: Sequence[Evaluation], b: Sequence[Evaluation], vary: Collection[str] = ()) -> Contrast:
+    """One from each side: the two that share most tasks; of equals, `test`.
+
+    Of a step that was evaluated more than once, it takes the time whose conditions are nearest to the other side's.
+    """
+
+    def fit(pair: tuple[Evaluation, Evaluation]) -> tuple[int, int]:
+        first, second = pair
+        return len(first.scored & second.scored), len(first.tasks & second.tasks)
+
+    first, second = max(product(reversed(a), reversed(b)), key=fit)
+    versions = (Contrast(*pair, vary) for pair in product((first, *first.replaced), (second, *second.replaced)))
+    return min(versions, key=lambda contrast: len(contrast.changes) + len(contrast.edited))
 
 
-def _unchecked_note(a: Conditions, b: Conditions) -> list[str]:
-    if all(side.tasks and all(side.tasks.values()) for side in (a, b)):
-        return []
-    return ["One side or both has no full record of its rules and tasks, so these may differ unseen."]
+def _estimate(values: list[float]) -> Estimate | None:
+    from deepagents_rl.runs.scores.intervals import mean_interval  # scipy is slow to import
 
-
-def _is_under(rule: str, names: Collection[str]) -> bool:
-    return any(f"{rule}.".startswith(f"{name}.") for name in names)
-
-
-def listed(changes: Sequence[Change]) -> str:
-    return ", ".join(map(str, changes))
+    return Estimate(fmean(values), *mean_interval(values)) if values else None

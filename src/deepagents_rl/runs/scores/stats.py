@@ -7,20 +7,32 @@ from collections import defaultdict
 from collections.abc import Iterable
 from math import comb
 from statistics import fmean
-from typing import Literal
+from typing import Literal, Protocol
 
 from deepagents_rl.records import Comparison, Difference, RewardComparison
-from deepagents_rl.runs.conditions import Result
+
+Direction = Literal["better", "worse", "unclear"]
 
 POWER = 0.8
 CHURN = 0.05
 """The share of tasks that `detectable_gain` expects the better model to lose by chance."""
 
 
+class Scored(Protocol):
+    """The part of an `Episode` that the statistics read."""
+
+    @property
+    def instance_id(self) -> str: ...
+    @property
+    def reward(self) -> float | None: ...
+    @property
+    def resolved(self) -> bool: ...
+
+
 class Tally:
     """Each task's scored samples, and the number of faults."""
 
-    def __init__(self, episodes: Iterable[Result]) -> None:
+    def __init__(self, episodes: Iterable[Scored]) -> None:
         self.rewards: dict[str, list[float]] = defaultdict(list)
         self.resolved: dict[str, list[bool]] = defaultdict(list)
         self.faults = 0
@@ -32,10 +44,10 @@ class Tally:
                 self.resolved[episode.instance_id].append(episode.resolved)
 
 
-def compare(a: Iterable[Result], b: Iterable[Result]) -> Comparison | None:
+def compare(a: Iterable[Scored], b: Iterable[Scored]) -> Comparison | None:
     """B minus A over the tasks that both scored, with each task's samples averaged. None if there is no such task.
 
-    This is only the arithmetic. `comparing.compare_evaluations` first checks that the two measure the same thing.
+    This is only the arithmetic. `comparing.Contrast` first checks that the two measure the same thing.
     """
     from deepagents_rl.runs.scores.intervals import mean_difference
 
@@ -61,7 +73,7 @@ def compare(a: Iterable[Result], b: Iterable[Result]) -> Comparison | None:
     )
 
 
-def pass_at_k(episodes: Iterable[Result], k: int) -> float | None:
+def pass_at_k(episodes: Iterable[Scored], k: int) -> float | None:
     """The unbiased chance that one of `k` tries resolves a task, over the tasks that have `k` scored samples."""
     if k < 1:
         raise ValueError(f"k must be at least 1, not {k}")
@@ -102,7 +114,7 @@ def resolution_limit(n_tasks: int) -> str:
     return f"With {n_tasks} tasks, a gain under {gain * 100:.0f} points is easily missed."
 
 
-def direction(difference: Difference) -> Literal["better", "worse", "unclear"]:
+def direction(difference: Difference) -> Direction:
     return "better" if difference.ci_low > 0 else "worse" if difference.ci_high < 0 else "unclear"
 
 

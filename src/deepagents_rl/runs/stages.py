@@ -1,9 +1,10 @@
 """A run's training steps, divided into its stages. Rewards in one stage say nothing about those in another."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from statistics import fmean
 
 from deepagents_rl.runs.events import StepDone
@@ -64,8 +65,11 @@ def find_stages(
     if not recorded:
         runs = groupby(sorted(played), key=lambda step: played[step][0].env)
         recorded = {step: (index, 0) for index, (_, numbers) in enumerate(runs) for step in numbers}
+    # Release 0.1.0 did not count changes of the rules, but its episodes show a change of `reward.preset`.
+    presets = [(step, row.preset) for step in sorted(played) for row in played[step] if row.preset]
+    switches = [step for (_, was), (step, now) in pairwise(presets) if now != was]
     stages: list[Stage] = []
-    for (index, _), group in groupby(sorted(recorded), key=recorded.__getitem__):
+    for (index, *_), group in groupby(sorted(recorded), key=lambda step: (*recorded[step], bisect(switches, step))):
         numbers = list(group)
         episodes = tuple(row for step in numbers for row in played[step])
         setting, tasks = tasks_of(index, numbers[-1])

@@ -10,13 +10,13 @@ from typing import Any, Literal, TypeVar
 
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Episode
-from deepagents_rl.report.stages import Stage, find_stages
-from deepagents_rl.runs.evaluations import Evaluation, find_evaluations
+from deepagents_rl.runs.evaluations import find_evaluations
 from deepagents_rl.runs.events import Event, Finished, Started, StepDone
 from deepagents_rl.runs.layout import FORMAT_VERSION, RunLayout
 from deepagents_rl.runs.reading import read_episodes, read_events
 from deepagents_rl.runs.rows import EpisodeRow
-from deepagents_rl.runs.stored_conditions import StoredConditions
+from deepagents_rl.runs.scores.comparing import Evaluation
+from deepagents_rl.runs.stages import Stage, find_stages
 from deepagents_rl.textfiles import read_text
 
 E = TypeVar("E")
@@ -64,12 +64,14 @@ class RunFacts:
 
 @dataclass(frozen=True)
 class Run:
+    """All that a folder tells of its run, without the episodes' text. The report is made from it."""
+
     facts: RunFacts
     events: tuple[Event, ...]
     rows: tuple[EpisodeRow, ...]
-    skipped: tuple[str, ...] = ()
+    evaluations: list[Evaluation]
+    skipped: tuple[str, ...]
     """Why each unreadable record was left out."""
-    conditions: StoredConditions | None = None
 
     def of_kind(self, kind: type[E]) -> list[E]:
         return [event for event in self.events if isinstance(event, kind)]
@@ -96,9 +98,10 @@ class Run:
     def planned_stages(self) -> int:
         return max(len(_early_stages(self.facts.config)) + 1, self.stage.number if self.stage else 1)
 
-    @cached_property
-    def evaluations(self) -> list[Evaluation]:
-        return find_evaluations(self.rows, self.conditions)
+    @property
+    def scored(self) -> list[Evaluation]:
+        """The evaluations in which not every episode was a fault."""
+        return [evaluation for evaluation in self.evaluations if evaluation.scored]
 
     @property
     def ending(self) -> Finished | None:
@@ -129,7 +132,7 @@ def load_run(folder: Path, on_episode: Callable[[Episode], None] = lambda episod
     if skipped and not events and not rows:
         raise InputError(skipped[0])
     reasons = tuple(message.removeprefix(f"{folder}/") for message in skipped)
-    return Run(facts, events, tuple(rows), reasons, StoredConditions(layout, events))
+    return Run(facts, events, tuple(rows), find_evaluations(rows, events, layout), reasons)
 
 
 def _optional(path: Path, parse: Callable[[str], object]) -> dict[str, Any]:
