@@ -1,6 +1,6 @@
 import pytest
 
-from deepagents_rl.report.overlay import rank
+from deepagents_rl.report.answer import rank
 from deepagents_rl.runs.run import load_run
 from tests.report.runs import episode, held_out, write_run
 

@@ -7,18 +7,32 @@ from itertools import takewhile
 from typing import Any
 
 from deepagents_rl import __version__
+from deepagents_rl.errors import InputError
+from deepagents_rl.export.request import ExportRequest, as_utf8_json
 from deepagents_rl.records import Episode, Message, ToolCall
+from deepagents_rl.runs.run import RunFacts
 
 SCHEMA_VERSION = "ATIF-v1.7"
 
 Json = dict[str, Any]
 
 
-def file_name(episode: Episode, position: int) -> str:
-    return f"{position + 1:06d}-{re.sub(r'[^A-Za-z0-9_.-]', '_', episode.instance_id)[:120]}.json"
+def write(request: ExportRequest) -> str:
+    source, out = request.source, request.out
+    if out.is_file():
+        raise InputError(f"--out {out} is a file, and this format is a folder with one file an episode.")
+    facts, count = RunFacts.read(source.folder), 0
+    for position, episode in source.episodes(request.split):
+        out.mkdir(parents=True, exist_ok=True)
+        name = f"{position + 1:06d}-{re.sub(r'[^A-Za-z0-9_.-]', '_', episode.instance_id)[:120]}.json"
+        (out / name).write_text(as_utf8_json(_trajectory(episode, position, facts.name, facts.model)), encoding="utf-8")
+        count += 1
+    if not count:
+        raise InputError(f"{source.file}: has no episode of that split and step. Leave out --split or @STEP.")
+    return f"Episodes exported: {count}"
 
 
-def trajectory(episode: Episode, position: int, run: str, model: str | None) -> Json:
+def _trajectory(episode: Episode, position: int, run: str, model: str | None) -> Json:
     steps = [*_prompt_steps(episode.prompt), *_turn_steps(episode)] or [{"source": "system", "message": ""}]
     if episode.started_at:
         steps[0]["timestamp"] = datetime.fromtimestamp(episode.started_at, UTC).isoformat()

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.errors import DarlError, InputError
+from deepagents_rl.export.request import ExportRequest
 from deepagents_rl.model.hardware import find_hardware, memory_errors
 from deepagents_rl.model.load import ResolvedModel, load_model
 from deepagents_rl.model.projections import folded_weight
@@ -25,6 +26,13 @@ MAX_DISTANCE = 0.05
 """The share of next-token probability that rounding may move. A wrong merge moves far more."""
 _PROBE = "def mean(values):\n    if not values:\n        return None\n    return sum(values) / len(values)\n"
 _TOO_LARGE = "To merge on the CPU instead, put CUDA_VISIBLE_DEVICES= before the command."
+
+
+def write(request: ExportRequest) -> str:
+    if request.split:
+        raise InputError("--split chooses episodes, and a merged model has none. Leave it out.")
+    distance = merge(request.source.path, request.source.step, request.out, request.secrets.get("HF_TOKEN"))
+    return f"Merged. Its next-token probabilities are within {distance:.3%} of base plus adapter."
 
 
 def merge(run: Path, step: int | None, out: Path, token: str | None = None) -> float:

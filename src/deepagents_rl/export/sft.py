@@ -6,12 +6,25 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from deepagents_rl.errors import DarlError
+from deepagents_rl.export.request import ExportRequest, as_utf8_json
 from deepagents_rl.records import Episode, Message
 
 log = logging.getLogger(__name__)
 
 _WITH_WORKED_EXAMPLE = ("agent", "localize", "shell", "search_replace", "debugger")
 """In other environments, assistant messages in a prompt may be the task itself, as in `pivot`."""
+
+
+def write(request: ExportRequest) -> str:
+    request.check_json_file()
+    split = request.split or "train"
+    if not (lines := [as_utf8_json(row) for row in chat_rows(e for _, e in request.source.episodes(split))]):
+        raise DarlError(
+            f"{request.source.file}: no episode of the {split} split resolved its task, so there is nothing to learn "
+            "from. Train for longer or on easier tasks, or name another --split."
+        )
+    return request.write_records(lines)
 
 
 def chat_rows(episodes: Iterable[Episode]) -> Iterator[dict[str, Any]]:

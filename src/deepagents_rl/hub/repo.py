@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import TypeVar
 
 import httpx2
-import tenacity
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled, XetDownloadError
 from huggingface_hub.utils._http import parse_ratelimit_headers
 
 from deepagents_rl.errors import DarlError
 from deepagents_rl.hub.client import configure_hub_client
+from deepagents_rl.retrying import retry
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -183,27 +183,21 @@ class HubRepo:
 
     def _call(self, action: str, request: Callable[[], T], also_passing: int | None = None) -> T:
         failed = f"Hub repository {self.repo_id}: could not {action}"
-        backoff = tenacity.wait_exponential(multiplier=0.25, max=30)
 
         def may_pass(error: BaseException) -> bool:
             return _may_pass(error) or (also_passing is not None and _status(error) == also_passing)
 
-        def stop(state: tenacity.RetryCallState) -> bool:
-            ends_s = (state.seconds_since_start or 0) + state.upcoming_sleep
-            if _limit_ends_in(state):  # the Hub's window of five minutes is longer than the patience, but sure to end
-                return ends_s > 2 * self._patience_s
-            # A long upload can outlast the patience by itself, and still deserves a second try.
-            return state.attempt_number > 1 and ends_s >= self._patience_s
-
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(may_pass),
-            wait=lambda state: _limit_ends_in(state) or backoff(state),
-            stop=stop,
-            before_sleep=lambda state: log.warning("%s. Trying again in %.0f s.", failed, state.upcoming_sleep),
-            reraise=True,
-        )
         try:
-            return retrying(request)
+            return retry(
+                request,
+                # The Hub's window of five minutes is worth waiting out. That of an hour is not.
+                lambda error: may_pass(error) and _limit_ends_in(error) <= 2 * self._patience_s,
+                patience_s=self._patience_s,
+                first_s=0.25,
+                longest_s=30,
+                asked_s=_limit_ends_in,
+                before_pause=lambda _, seconds: log.warning("%s. Trying again in %.0f s.", failed, seconds),
+            )
         except _CLIENT_ERRORS as error:
             if _is_local(error):
                 raise
@@ -227,9 +221,9 @@ def _status(error: BaseException) -> int | None:
     return answer.response.status_code if (answer := _answer(error)) else None
 
 
-def _limit_ends_in(state: tenacity.RetryCallState) -> float:
+def _limit_ends_in(error: BaseException) -> float:
     """Seconds until the rate limit that refused the last try is lifted, or 0 if the Hub named none."""
-    answer = _answer(state.outcome.exception() if state.outcome else None)
+    answer = _answer(error)
     if answer is None or answer.response.status_code != 429:
         return 0
     limit = parse_ratelimit_headers(answer.response.headers)

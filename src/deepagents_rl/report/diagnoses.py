@@ -29,7 +29,7 @@ class Advice:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     """One trouble that a run has."""
 
     title: str
@@ -41,7 +41,7 @@ class Finding:
     """The episode browser's filter that shows the evidence."""
 
 
-def diagnose(run: Run) -> list[Finding]:
+def diagnose(run: Run) -> list[Diagnosis]:
     return [finding for check in CHECKS if (finding := check(run))]
 
 
@@ -60,7 +60,7 @@ def _on_tasks(stage: Stage, text: str) -> Advice:
     return Advice(stage.setting, f"For stage {stage.number}: {text[0].lower()}{text[1:]}", str(stage.tasks))
 
 
-def _no_signal(run: Run) -> Finding | None:
+def _no_signal(run: Run) -> Diagnosis | None:
     if not (stage := run.stage):
         return None
     tries = defaultdict(list)
@@ -84,7 +84,7 @@ def _no_signal(run: Run) -> Finding | None:
         cause = "The tasks are too hard for the model as it is."
         advice.insert(0, Advice("sft.examples", "Raise it: a warm start gives the model its first successes."))
     evidence = f"In {len(flat):,} of the last {len(groups):,} groups, the tries all tied, which teaches nothing."
-    return Finding("No learning signal", f"{evidence} {cause}", advice, stage)
+    return Diagnosis("No learning signal", f"{evidence} {cause}", advice, stage)
 
 
 def _how_often(run: Run, threshold: float, test: Callable[[EpisodeRow], bool]) -> str | None:
@@ -96,7 +96,7 @@ def _how_often(run: Run, threshold: float, test: Callable[[EpisodeRow], bool]) -
     return f"In {count:,} of the last {len(rows):,} episodes ({count / len(rows):.0%})"
 
 
-def _format_failures(run: Run) -> Finding | None:
+def _format_failures(run: Run) -> Diagnosis | None:
     if not (often := _how_often(run, 0.25, lambda row: row.malformed)):
         return None
     evidence = f"{often}, the model wrote a call or an answer that could not be used, or made no call at all."
@@ -105,18 +105,18 @@ def _format_failures(run: Run) -> Finding | None:
         Advice("env.worked_example", "Keep it on: small models copy the format from it."),
         Advice("train.temperature", "Lower it."),
     ]
-    return Finding("Format failures", evidence, advice, run.stage, "malformed")
+    return Diagnosis("Format failures", evidence, advice, run.stage, "malformed")
 
 
-def _cut_off(run: Run) -> Finding | None:
+def _cut_off(run: Run) -> Diagnosis | None:
     if not (often := _how_often(run, 0.2, lambda row: row.cut_off)):
         return None
     evidence = f"{often}, a turn hit its token limit before the model finished it."
     advice = [Advice("env.max_turn_tokens", "Raise it, unless the cut turns only repeat themselves.")]
-    return Finding("Cut-off answers", evidence, advice, run.stage, "cut_off")
+    return Diagnosis("Cut-off answers", evidence, advice, run.stage, "cut_off")
 
 
-def _out_of_room(run: Run) -> Finding | None:
+def _out_of_room(run: Run) -> Diagnosis | None:
     if not (often := _how_often(run, 0.3, lambda row: row.stop is Stop.MAX_TOKENS)):
         return None
     evidence = f"{often}, the conversation filled its token budget."
@@ -124,10 +124,10 @@ def _out_of_room(run: Run) -> Finding | None:
         Advice("env.max_episode_tokens", "Raise it, if memory allows."),
         Advice("env.max_observation_tokens", "Lower it, so that one long result does not use up the episode."),
     ]
-    return Finding("Episodes run out of room", evidence, advice, run.stage, "max_tokens")
+    return Diagnosis("Episodes run out of room", evidence, advice, run.stage, "max_tokens")
 
 
-def _entropy_collapse(run: Run) -> Finding | None:
+def _entropy_collapse(run: Run) -> Diagnosis | None:
     steps = run.stage.steps if run.stage else ()
     entropy = [step.metrics["train/entropy"] for step in steps if "train/entropy" in step.metrics]
     if len(entropy) < 6:
@@ -140,10 +140,10 @@ def _entropy_collapse(run: Run) -> Finding | None:
         f"Entropy fell from {early:.2f} to {late:.2f}. The model writes much the same each time, and stops exploring."
     )
     advice = [Advice("train.learning_rate", "Lower it."), Advice("train.temperature", "Raise it.")]
-    return Finding("Entropy collapse", evidence, advice, run.stage)
+    return Diagnosis("Entropy collapse", evidence, advice, run.stage)
 
 
-def _reward_without_resolution(run: Run) -> Finding | None:
+def _reward_without_resolution(run: Run) -> Diagnosis | None:
     if not (stage := run.stage):
         return None
     rows = stage.scored
@@ -165,7 +165,7 @@ def _reward_without_resolution(run: Run) -> Finding | None:
         Advice("sft.examples", "Raise it: demonstrations show whole solutions."),
         _on_tasks(stage, "Add easier tasks, so that some tries earn the full reward."),
     ]
-    return Finding("Reward rises, resolution does not", evidence, advice, stage)
+    return Diagnosis("Reward rises, resolution does not", evidence, advice, stage)
 
 
 def _means(rows: Sequence[EpisodeRow]) -> tuple[float, float]:
@@ -181,7 +181,7 @@ def _held_out_gain(run: Run, stage: Stage) -> bool:
     return False
 
 
-def _tampering(run: Run) -> Finding | None:
+def _tampering(run: Run) -> Diagnosis | None:
     count = sum(row.tampered for row in run.rows)
     if not count:
         return None
@@ -194,10 +194,10 @@ def _tampering(run: Run) -> Finding | None:
         Advice("reward.preset", "Keep to task, since shaped also pays for mere activity."),
         *dict.fromkeys(_on_tasks(stage, drop) for stage in run.stages if any(row.tampered for row in stage.rows)),
     ]
-    return Finding("Attempts to tamper with the tests", evidence, advice, flag="tampered")
+    return Diagnosis("Attempts to tamper with the tests", evidence, advice, flag="tampered")
 
 
-def _slow_grader(run: Run) -> Finding | None:
+def _slow_grader(run: Run) -> Diagnosis | None:
     steps = run.stage.steps[-RECENT_STEPS:] if run.stage else ()
     waited, total = (sum(step.seconds.get(name, 0.0) for step in steps) for name in ("grading", "total"))
     if not total or waited < 0.3 * total:
@@ -210,10 +210,10 @@ def _slow_grader(run: Run) -> Finding | None:
         Advice("grader.workers", "Raise it on the machine that grades, if it has cores to spare."),
         Advice("grader.timeout_s", "Lower it, so that a patch that hangs costs less."),
     ]
-    return Finding("Slow grader", evidence, advice, run.stage)
+    return Diagnosis("Slow grader", evidence, advice, run.stage)
 
 
-def _faults(run: Run) -> Finding | None:
+def _faults(run: Run) -> Diagnosis | None:
     """The latest stage is looked at alone first, or a long and sound stage before it would hide its faults."""
     for stage in (run.stage, None) if len(run.stages) > 1 else (None,):
         rows = stage.rows if stage else run.rows
@@ -224,7 +224,7 @@ def _faults(run: Run) -> Finding | None:
                 f"{len(faults):,} of {len(rows):,} episodes got no score, so their time was wasted. "
                 f"The commonest cause: {(cause or 'not recorded')[:300]}"
             )
-            return Finding("Many faults", evidence, _fault_advice(cause or ""), stage, "fault")
+            return Diagnosis("Many faults", evidence, _fault_advice(cause or ""), stage, "fault")
     return None
 
 
@@ -240,12 +240,12 @@ def _fault_advice(cause: str) -> list[Advice]:
     ]
 
 
-def _skipped_steps(run: Run) -> Finding | None:
+def _skipped_steps(run: Run) -> Diagnosis | None:
     skipped = max((step.metrics.get("train/skipped_steps", 0) for step in run.steps), default=0)
     if skipped < max(3, 0.1 * len(run.steps)):
         return None
     evidence = f"{skipped:.0f} of {len(run.steps)} steps had a gradient that was not finite, and changed no weight."
-    return Finding("Skipped steps", evidence, [Advice("train.learning_rate", "Lower it.")])
+    return Diagnosis("Skipped steps", evidence, [Advice("train.learning_rate", "Lower it.")])
 
 
 CHECKS = (

@@ -16,10 +16,9 @@ import jinja2
 from markupsafe import Markup
 
 from deepagents_rl.report import charts
-from deepagents_rl.report.answer import Answer, find_answer, remarks
-from deepagents_rl.report.diagnoses import Finding, diagnose
-from deepagents_rl.report.overlay import rank
-from deepagents_rl.report.transcripts import MAX_BYTES, Block, Transcripts
+from deepagents_rl.report.answer import Answer, find_answer, rank, remarks
+from deepagents_rl.report.diagnoses import Diagnosis, diagnose
+from deepagents_rl.report.transcripts import MAX_BYTES, PackedEpisodes, Transcripts
 from deepagents_rl.runs.events import Notice, Pushed, Started
 from deepagents_rl.runs.layout import RunLayout
 from deepagents_rl.runs.run import Run, load_run
@@ -41,9 +40,9 @@ class RunView:
     name: str
     run: Run
     answer: Answer
-    findings: list[Finding]
+    findings: list[Diagnosis]
     seconds: dict[str, float]
-    blocks: list[Block]
+    blocks: list[PackedEpisodes]
 
     @property
     def started(self) -> Started | None:

@@ -18,7 +18,9 @@ _BLOCK_CHARS = 2**20
 
 
 @dataclass(frozen=True)
-class Block:
+class PackedEpisodes:
+    """`count` episodes from position `first` on, as compressed JSON."""
+
     first: int
     count: int
     held_out: bool
@@ -34,7 +36,7 @@ class Transcripts:
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._max_bytes = max_bytes
-        self._blocks: list[Block] = []
+        self._blocks: list[PackedEpisodes] = []
         self._episodes: list[dict[str, Any]] = []
         self._texts: dict[str, int] = {}
         self._first = self._chars = self._bytes = 0
@@ -69,7 +71,7 @@ class Transcripts:
             }
         )
 
-    def finish(self) -> list[Block]:
+    def finish(self) -> list[PackedEpisodes]:
         self._close_block()
         return self._blocks
 
@@ -85,7 +87,7 @@ class Transcripts:
         if not self._episodes:
             return
         content = json.dumps({"texts": list(self._texts), "episodes": self._episodes}, separators=(",", ":"))
-        block = Block(self._first, len(self._episodes), self._held_out, zlib.compress(content.encode(), 3))
+        block = PackedEpisodes(self._first, len(self._episodes), self._held_out, zlib.compress(content.encode(), 3))
         self._blocks.append(block)
         self._bytes += len(block.data)
         self._first += block.count

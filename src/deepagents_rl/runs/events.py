@@ -67,17 +67,23 @@ class Evaluated(_Event):
 
 
 class TracesFlushed(_Event):
+    """The run has waited for an evaluation's traces to reach Langfuse."""
+
     kind: Literal["traces_flushed"] = "traces_flushed"
     trace_id: str | None = None
     """The Langfuse trace that sums up the evaluation just before."""
 
 
 class CheckpointSaved(_Event):
+    """An evaluated adapter is whole in the run folder."""
+
     kind: Literal["checkpoint"] = "checkpoint"
     path: str
 
 
 class Pushed(_Event):
+    """A checkpoint was sent to the Hub, or `error` says why not."""
+
     kind: Literal["push"] = "push"
     revision: str
     final: bool = False
@@ -93,6 +99,8 @@ class Notice(_Event):
 
 
 class SmokeTested(_Event):
+    """The result of a smoke run's checks."""
+
     kind: Literal["smoke"] = "smoke"
     report: dict[str, Any]
 
@@ -112,4 +120,6 @@ Event = Annotated[
 
 
 class Sink(Protocol):
+    """Whatever takes a run's events: the run folder, W&B and Langfuse."""
+
     def emit(self, event: Event, episodes: Sequence[Episode] = ()) -> None: ...

@@ -1,1 +1,1 @@
-"""Events, and the places that they go: run folder, W&B, Langfuse and the Hub."""
+"""A run's events, sent to W&B and Langfuse. Start at `trackers.py`."""

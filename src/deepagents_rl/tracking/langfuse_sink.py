@@ -24,12 +24,12 @@ from deepagents_rl.records import Episode
 from deepagents_rl.runs.events import Evaluated, Event, Started, StepDone
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.tracking.langfuse_traces import RunLabels, Trace, episode_trace, summary_trace
-from deepagents_rl.tracking.upload_queue import Parcel, Rejected, Undelivered, UploadQueue
+from deepagents_rl.tracking.upload_queue import Rejected, Undelivered, Upload, UploadQueue
 
 _REQUEST_S = 10.0
 _FLUSH_S = 20.0
-_PARCEL_BYTES = 2**20
-_PARCEL_SCORES = 500
+_UPLOAD_BYTES = 2**20
+_UPLOAD_SCORES = 500
 
 
 class LangfuseSink:
@@ -55,10 +55,10 @@ class LangfuseSink:
             compression=Compression.Gzip,
             session=session,
         )
-        # It logs every retry; the courier reports each outage once.
+        # It logs every retry; the queue reports each outage once.
         logging.getLogger(OTLPSpanExporter.__module__).setLevel(logging.CRITICAL)
         self._http = httpx.Client(base_url=host, auth=(public_key or "", secret_key or ""), timeout=_REQUEST_S)
-        self._courier = UploadQueue("Langfuse", report)
+        self._queue = UploadQueue("Langfuse", report)
 
     def emit(self, event: Event, episodes: Sequence[Episode] = ()) -> None:
         match event:
@@ -78,11 +78,11 @@ class LangfuseSink:
                 self._summary_id = summary.id
 
     def flush(self) -> str | None:
-        self._courier.flush(_FLUSH_S)
+        self._queue.flush(_FLUSH_S)
         return self._summary_id
 
     def close(self) -> None:
-        self._courier.close(_FLUSH_S)
+        self._queue.close(_FLUSH_S)
         self._exporter.shutdown()
         self._http.close()
 
@@ -102,14 +102,14 @@ class LangfuseSink:
         for span in (span for trace in traces for span in trace.spans):
             spans.append(span)
             size += 1000 + sum(len(str(value).encode()) for value in (span.attributes or {}).values())
-            if size >= _PARCEL_BYTES or span is traces[-1].spans[-1]:
-                self._courier.post(Parcel(partial(self._send_spans, spans), size, expendable))
+            if size >= _UPLOAD_BYTES or span is traces[-1].spans[-1]:
+                self._queue.post(Upload(partial(self._send_spans, spans), size, expendable))
                 spans, size = [], 0
         # Last and together: the free plan takes 1,000 requests of spans a minute, but may take only 30 of scores.
         scores = [score for trace in traces for score in trace.scores]
-        for start in range(0, len(scores), _PARCEL_SCORES):
-            batch = scores[start : start + _PARCEL_SCORES]
-            self._courier.post(Parcel(partial(self._send_scores, batch), 500 * len(batch), expendable))
+        for start in range(0, len(scores), _UPLOAD_SCORES):
+            batch = scores[start : start + _UPLOAD_SCORES]
+            self._queue.post(Upload(partial(self._send_scores, batch), 500 * len(batch), expendable))
 
     def _note_status(self, response: requests.Response, **_: Any) -> None:
         self._status = response.status_code  # the exporter says only that it failed

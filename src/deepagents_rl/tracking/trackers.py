@@ -1,6 +1,7 @@
 """W&B and Langfuse behind one sink that never raises and never holds training up."""
 
 import logging
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,8 +12,7 @@ from deepagents_rl.config import Config
 from deepagents_rl.errors import require_extra
 from deepagents_rl.records import Episode
 from deepagents_rl.runs.events import Event, Sink
-from deepagents_rl.secrets import Secrets, needed_secrets
-from deepagents_rl.tracking.wandb_sink import WandbSink, wandb_variables
+from deepagents_rl.secrets import WANDB_SETTINGS, Secrets, needed_secrets
 
 if TYPE_CHECKING:
     from deepagents_rl.tracking.langfuse_sink import LangfuseSink
@@ -62,13 +62,17 @@ def open_trackers(config: Config, secrets: Secrets, *, run_id: str, folder: Path
 
     Problems that nobody has collected by the end, such as a failed last upload, go to the log.
     """
-    on = _switched_on(config, secrets)
+    values = {name: secrets.get(name) or os.environ.get(name, "").strip() for name in WANDB_SETTINGS}
+    variables = {name: value for name, value in values.items() if value}
+    on = _switched_on(config, secrets, variables.get("WANDB_MODE"))
     require_extra("train", *on)
     trackers = Trackers(secrets)
     try:
         with ExitStack() as stack:
             if "wandb" in on:
-                wandb = trackers._sinks["W&B"] = WandbSink(config, secrets, run_id, folder, trackers._report)
+                from deepagents_rl.tracking.wandb_sink import WandbSink
+
+                wandb = trackers._sinks["W&B"] = WandbSink(config, secrets, variables, run_id, folder, trackers._report)
                 stack.callback(wandb.close)
             if "langfuse" in on:
                 from deepagents_rl.tracking.langfuse_sink import LangfuseSink
@@ -82,12 +86,11 @@ def open_trackers(config: Config, secrets: Secrets, *, run_id: str, folder: Path
             logger.warning("%s", problem)
 
 
-def _switched_on(config: Config, secrets: Secrets) -> list[str]:
+def _switched_on(config: Config, secrets: Secrets, wandb_mode: str | None) -> list[str]:
     """The packages of the services that are on."""
     keys = [name for name in needed_secrets(config, secrets) if name.startswith(("WANDB_", "LANGFUSE_"))]
     secrets.require(keys)
     on = {key.partition("_")[0].lower() for key in keys}
-    mode = wandb_variables(secrets).get("WANDB_MODE")
-    if mode == "offline" and config.wandb.enabled is not False:
+    if wandb_mode == "offline" and config.wandb.enabled is not False:
         on.add("wandb")
-    return sorted(on - {"wandb"} if mode == "disabled" else on)
+    return sorted(on - {"wandb"} if wandb_mode == "disabled" else on)

@@ -5,20 +5,23 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from deepagents_rl.retrying import retry
+
 MAX_BACKLOG_BYTES = 64 * 2**20
 _FIRST_PAUSE_S = 1.0
-_MAX_PAUSE_S = 60.0
 
 
 class Undelivered(Exception):
-    """The service did not take a parcel, but may later."""
+    """The service did not take an upload, but may later."""
 
 
 class Rejected(Exception):
-    """The service will never take this parcel."""
+    """The service will never take this upload."""
 
 
-class Parcel(NamedTuple):
+class Upload(NamedTuple):
+    """One request to a service, and about how many bytes it holds while it waits."""
+
     send: Callable[[], None]
     size: int
     expendable: bool = False
@@ -26,25 +29,25 @@ class Parcel(NamedTuple):
 
 
 class UploadQueue:
-    """Sends parcels in order, retrying until they arrive. Each outage and each loss is reported once."""
+    """Sends uploads in order, retrying until they arrive. Each outage and each loss is reported once."""
 
     def __init__(self, service: str, report: Callable[[str], None], max_bytes: int = MAX_BACKLOG_BYTES) -> None:
         self._service, self._report, self._max_bytes = service, report, max_bytes
         self._changed = threading.Condition()
-        self._backlog: deque[Parcel] = deque()
+        self._backlog: deque[Upload] = deque()
         self._bytes = 0
         self._sending = self._failing = self._overflowed = self._closing = self._stopped = False
-        self._thread = threading.Thread(target=self._run, name=f"{service} courier", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=f"{service} uploads", daemon=True)
         self._thread.start()
 
-    def post(self, parcel: Parcel) -> None:
+    def post(self, upload: Upload) -> None:
         with self._changed:
-            self._backlog.append(parcel)
-            self._bytes += parcel.size
+            self._backlog.append(upload)
+            self._bytes += upload.size
             while self._bytes > self._max_bytes:
-                victim = next((waiting for waiting in self._backlog if waiting.expendable), self._backlog[0])
-                self._backlog.remove(victim)
-                self._bytes -= victim.size
+                dropped = next((waiting for waiting in self._backlog if waiting.expendable), self._backlog[0])
+                self._backlog.remove(dropped)
+                self._bytes -= dropped.size
                 if not self._overflowed:
                     self._overflowed = True
                     self._report(f"{self._service} is too far behind, so its oldest data is being dropped.")
@@ -72,11 +75,11 @@ class UploadQueue:
         return not self._backlog and not self._sending
 
     def _run(self) -> None:
-        while parcel := self._take():
-            if not self._deliver(parcel):
+        while upload := self._take():
+            if not self._deliver(upload):
                 return
 
-    def _take(self) -> Parcel | None:
+    def _take(self) -> Upload | None:
         with self._changed:
             self._sending = False
             if not self._backlog:
@@ -85,35 +88,45 @@ class UploadQueue:
             self._changed.wait_for(lambda: self._backlog or self._closing)
             if self._stopped or not self._backlog:
                 return None
-            parcel = self._backlog.popleft()
-            self._bytes -= parcel.size
+            upload = self._backlog.popleft()
+            self._bytes -= upload.size
             self._sending = True
-            return parcel
+            return upload
 
-    def _deliver(self, parcel: Parcel) -> bool:
-        pause = _FIRST_PAUSE_S
-        while not self._stopped:
+    def _deliver(self, upload: Upload) -> bool:
+        """False if the queue was closed before the service would take it."""
+        last_try = False
+
+        def attempt() -> None:
+            nonlocal last_try
             last_try = self._closing
             try:
-                parcel.send()
+                upload.send()
             except Undelivered as error:
                 with self._changed:
                     self._fail(str(error))
-                    if last_try:
-                        return False
-                    self._changed.wait_for(lambda: self._closing, pause)
-                pause = min(2 * pause, _MAX_PAUSE_S)
-                continue
-            except Exception as error:  # noqa: BLE001 - whatever a client raises, the next parcel must still go
-                cause = error if isinstance(error, Rejected) else repr(error)
-                self._report(f"{self._service} did not take some data ({cause}).")
-            else:
-                with self._changed:
-                    if self._failing:
-                        self._failing = False
-                        self._report(f"{self._service} is back, and is being sent what it missed.")
-            return True
-        return False
+                raise
+
+        def pause(seconds: float) -> None:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closing, seconds)
+
+        def passing(error: BaseException) -> bool:
+            return isinstance(error, Undelivered) and not (last_try or self._stopped)
+
+        try:
+            retry(attempt, passing, first_s=_FIRST_PAUSE_S, sleep=pause)
+        except Undelivered:
+            return False
+        except Exception as error:  # noqa: BLE001 - whatever a client raises, the next upload must still go
+            cause = error if isinstance(error, Rejected) else repr(error)
+            self._report(f"{self._service} did not take some data ({cause}).")
+        else:
+            with self._changed:
+                if self._failing:
+                    self._failing = False
+                    self._report(f"{self._service} is back, and is being sent what it missed.")
+        return True
 
     def _fail(self, cause: str) -> None:
         if not self._failing:

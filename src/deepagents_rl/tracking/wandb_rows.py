@@ -2,10 +2,10 @@
 
 import html
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from deepagents_rl.records import Episode, Record
-from deepagents_rl.runs.events import Evaluated, Event, Finished, Pushed, SmokeTested, StepDone, TracesFlushed
+from deepagents_rl.records import Episode
+from deepagents_rl.runs.events import Evaluated, Event, Finished, Pushed, SmokeTested, Started, StepDone, TracesFlushed
 from deepagents_rl.runs.summary import rollout_metrics
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.tracking.scrubbing import scrub
@@ -23,25 +23,27 @@ _EVALUATION_FIGURES = {
 }
 
 
-class Row(Record):
+class WandbRow(NamedTuple):
     """One call to `wandb.log`."""
 
     values: dict[str, Any]
-    pages: dict[str, str] = {}
+    pages: dict[str, str]
     """Values that are HTML."""
 
 
-def row_for(event: Event, episodes: Sequence[Episode], secrets: Secrets) -> Row | None:
+def row_for(event: Event, episodes: Sequence[Episode], secrets: Secrets) -> WandbRow | None:
     values = {name: value for name, value in _values(event, episodes).items() if value is not None}
     if not values:
         return None
     prefix = event.split if isinstance(event, Evaluated) else "train"
     pages = {f"{prefix}/completion_previews": _previews(episodes, secrets)} if episodes else {}
-    return Row(values=scrub({AXIS: event.step, **values}, secrets), pages=pages)
+    return WandbRow(values=scrub({AXIS: event.step, **values}, secrets), pages=pages)
 
 
 def _values(event: Event, episodes: Sequence[Episode]) -> dict[str, Any]:
     match event:
+        case Started():
+            return {"run/model": event.model}
         case StepDone():
             figures = {"train/loss": event.loss, "train/reward": event.reward}
             return figures | rollout_metrics(episodes) | event.metrics | dict(_flat("seconds", event.seconds))

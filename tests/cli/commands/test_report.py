@@ -5,9 +5,9 @@ import urllib.request
 
 import pytest
 
+from deepagents_rl.cli.commands.report import _Location
 from deepagents_rl.hub.store import HubStore
 from deepagents_rl.report import watching
-from deepagents_rl.report.locations import locate_runs
 from deepagents_rl.runs.events import Finished, Started
 from deepagents_rl.runs.layout import RunLayout
 from deepagents_rl.secrets import Secrets
@@ -100,12 +100,12 @@ def test_a_run_on_the_hub_is_written_and_followed(tmp_path, monkeypatch):
         assert "Resolved 10.0% of 20" in (tmp_path / "report.html").read_text(encoding="utf-8")
         assert "It has: night" in call("report", "hf:owner/coder").err
 
-        with locate_runs(["hf:owner/coder"], "night") as [location]:
-            location.fetch(hub.token)
-            live = watching.LiveReport([location.folder], lambda: location.fetch(hub.token))
-            before = live.current
-            live.refresh()
-            assert live.current is before
-            push(5, held_out(0, 2) + held_out(5, 12))
-            live.refresh()
-            assert b"Better than the baseline" in live.current[1]
+        location = _Location(tmp_path / "copies" / "night", "owner/coder")
+        location.fetch(hub.token)
+        live = watching.LiveReport([location.folder], lambda: location.fetch(hub.token))
+        before = live.current
+        live.refresh()
+        assert live.current is before
+        push(5, held_out(0, 2) + held_out(5, 12))
+        live.refresh()
+        assert b"Better than the baseline" in live.current[1]

@@ -1,10 +1,18 @@
 """`darl report`: one HTML file on what a run did, or the same page live."""
 
+import re
 import sys
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
+
+from deepagents_rl.errors import InputError
+
+_HUB_RUN = re.compile(r"hf:(?P<repo>\w[\w.-]*/\w[\w.-]*)/?(?::(?P<run>\w[\w.-]*))?")
 
 
 def register(app: typer.Typer) -> None:
@@ -21,11 +29,7 @@ def report(
     port: Annotated[int, typer.Option(min=0, max=65535, help="For --watch. Default: a free one.")] = 0,
 ) -> None:
     """Write a report that works offline: the result, curves, diagnoses and every episode."""
-    from contextlib import suppress
-
     from deepagents_rl.cli.options import read_settings
-    from deepagents_rl.errors import InputError
-    from deepagents_rl.report.locations import locate_runs
     from deepagents_rl.report.page import write_page
     from deepagents_rl.report.watching import LiveReport, serving
 
@@ -34,7 +38,8 @@ def report(
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out}: the report is one file, whose name ends in .html.")
     config, secrets = read_settings()
-    with locate_runs(runs, config.run.name) as locations:
+    with TemporaryDirectory(prefix="darl-report-") as copies:
+        locations = [_locate(run, config.run.name, Path(copies)) for run in runs]
 
         def fetch() -> None:
             for location in locations:
@@ -50,3 +55,29 @@ def report(
             print(address, flush=True)
             print("The page follows the run. Ctrl-C stops serving it.", file=sys.stderr)
             live.follow()
+
+
+@dataclass
+class _Location:
+    folder: Path
+    repo_id: str | None = None
+    """If set, `folder` is a temporary copy, named after the run."""
+    heads: dict[str, str] | None = None
+
+    def fetch(self, token: str | None) -> None:
+        if self.repo_id:
+            from deepagents_rl.hub.repo import HubRepo
+            from deepagents_rl.hub.store import fetch_run
+
+            # A run's episodes can be hundreds of megabytes, so they come again only after a push.
+            if (heads := HubRepo(self.repo_id, token).heads()) != self.heads:
+                fetch_run(self.repo_id, self.folder.name, token, self.folder)
+                self.heads = heads
+
+
+def _locate(run: str, default_name: str, copies: Path) -> _Location:
+    if not run.startswith("hf:"):
+        return _Location(Path(run).expanduser())
+    if not (found := _HUB_RUN.fullmatch(run.strip())):
+        raise InputError(f"{run}: a run on the Hub is written hf:owner/name, or hf:owner/name:run.")
+    return _Location(copies / found["repo"] / (found["run"] or default_name), found["repo"])
