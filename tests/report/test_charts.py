@@ -23,7 +23,7 @@ def test_runs_share_a_chart_only_where_they_can_be_compared(tmp_path):
     drawn = charts(
         write_run(tmp_path / "agent", held_out(0, 2)),
         write_run(tmp_path / "localize", held_out(0, 9, env="localize"), env={"name": "localize"}),
-        write_run(tmp_path / "shaped", held_out(0, 2), reward={"preset": "shaped"}),
+        write_run(tmp_path / "shaped", held_out(0, 2, reward_parts={"clamp": 0.0}), reward={"preset": "shaped"}),
     )
     runs = [(chart.title.split()[-1], [series.run for series in chart.series]) for chart in drawn]
     assert runs == [("resolved", [0, 2]), ("resolved", [1]), ("reward", [0]), ("reward", [1]), ("reward", [2])]

@@ -151,3 +151,11 @@ def test_an_outage_of_the_grader_is_laid_on_its_settings(tmp_path):
             [verdict] = grader.grade([Submission(TASK, PATCH)])
     [finding] = diagnose(load_run(write_run(tmp_path, steps(lambda step: [0, 1, None], error=verdict.error))))
     assert list(keys(finding)) == ["grader.url", "grader.patience_s"]
+
+
+def test_a_preset_that_0_1_0_changed_on_resume_is_no_rise_in_reward(tmp_path):
+    first = [e for step in range(1, 7) for e in group(step, [0, 0.1])]
+    shaped = [e for step in range(7, 13) for e in group(step, [0.5, 0.7], reward_parts={"clamp": 0.0})]
+    run = load_run(write_run(tmp_path, first + shaped))
+    assert [(stage.number, stage.first, stage.last) for stage in run.stages] == [(1, 1, 6), (1, 7, 12)]
+    assert diagnose(run) == []

@@ -101,6 +101,25 @@ def test_an_evaluation_keeps_its_episodes_and_plays_nothing_again():
     assert lines("evaluation/episodes.jsonl") == episodes
 
 
+def test_rewards_of_that_release_are_not_compared_with_new_ones():
+    make_tiny_model(Path("model"), **SHAPE, **HEADS)
+    config = load_config(Path("run/config.toml"))
+
+    def evaluate(folder):
+        done = call("eval", "run/config.toml", "--model", config.model.id, "--out", folder)
+        assert done.status == 0, done.err
+
+    evaluate("new")
+    for old in ("evaluation", "run"):
+        result = compared(old, "new")
+        assert (result["n"], result["reward"]) == (3, None) and "reward.version (1 -> " in result["notes"][0]
+
+    os.utime("model/model.safetensors", ns=(0, *json.loads(Path("evaluation/eval.json").read_text())["weights"]))
+    Path("evaluation/episodes.jsonl").write_text(json.dumps(lines("evaluation/episodes.jsonl")[0]) + "\n")
+    evaluate("evaluation")  # it now holds one old reward and two new ones
+    assert [compared("evaluation", other)["reward"] for other in ("run", "new")] == [None, None]
+
+
 def test_a_graders_database_gives_its_jobs_and_verdicts():
     with open_store(Path("grader")) as store:
         (job,) = map(store.job, store.unfinished())

@@ -1,3 +1,5 @@
+import os
+import sys
 import time
 
 import psutil
@@ -172,3 +174,31 @@ def test_offline_mode_needs_no_key_and_writes_to_the_run_folder(tmp_path):
     assert b"rollout/reward_total" in log.read_bytes()
     assert not wandb.requests
     assert not any(b"hf_planted" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def uploaders():
+    return [child for child in psutil.Process().children() if child.name() == "wandb-core"]
+
+
+def test_the_uploader_sees_no_secret_and_the_process_is_left_as_it_was(tmp_path, monkeypatch):
+    for name, value in (PLANTED | {"KAGGLE_USER_SECRETS_TOKEN": "planted", "WANDB_NOTES": "planted"}).items():
+        monkeypatch.setenv(name, value)
+    before = (dict(os.environ), sys.exit, sys.excepthook)
+    with WandbStandIn() as wandb, trackers_for(wandb.env, tmp_path):
+        [uploader] = uploaders()
+        assert not {*PLANTED, "KAGGLE_USER_SECRETS_TOKEN", "WANDB_NOTES"} & uploader.environ().keys()
+        assert os.environ["HF_TOKEN"] == PLANTED["HF_TOKEN"]
+    assert (dict(os.environ), sys.exit, sys.excepthook) == before
+
+
+def test_an_uploader_that_dies_is_started_again(tmp_path):
+    with WandbStandIn() as wandb, trackers_for(wandb.env, tmp_path) as trackers:
+        [uploader] = uploaders()
+        trackers.emit(started())
+        deadline = time.monotonic() + 120
+        while not wandb.runs and time.monotonic() < deadline:
+            time.sleep(0.05)
+        uploader.kill()
+        uploader.wait(10)
+        trackers.emit(step_done(2, [episode()]))
+    assert wandb.runs["run0001"].logged("train/loss") == [(2, 0.25)]

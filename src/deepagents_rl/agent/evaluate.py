@@ -13,6 +13,7 @@ from deepagents_rl.agent.policy import EpisodeJob
 from deepagents_rl.agent.task_sets import gradable, subset
 from deepagents_rl.cache import digest
 from deepagents_rl.envs.base import Environment
+from deepagents_rl.envs.rewards import REWARD_VERSION
 from deepagents_rl.grading.graders.base import Grader
 from deepagents_rl.grading.patch_grader import RULES_VERSION
 from deepagents_rl.records import Episode, Task
@@ -98,7 +99,7 @@ def choose_held_out(
 def rules_of(env: Environment, secrets: Secrets) -> dict[str, Any]:
     """All that decides a score in this environment, apart from the model, the task and the sampling."""
     config, settings = env.config, env.config.model_dump(mode="json")
-    facts: dict[str, Any] = {"env.name": env.name, "release": __version__}
+    facts: dict[str, Any] = {"env.name": env.name, "release": __version__, "reward.version": REWARD_VERSION}
     if env.needs_grader:
         facts |= {"grading.version": RULES_VERSION, "sandbox.can_execute": env.sandbox.can_execute}
     else:

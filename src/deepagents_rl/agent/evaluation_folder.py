@@ -16,18 +16,20 @@ from deepagents_rl.config import Config
 from deepagents_rl.envs.setup import open_env_setup
 from deepagents_rl.errors import DarlError, InputError
 from deepagents_rl.records import Episode
-from deepagents_rl.runs.conditions import Conditions, sampling_rule
+from deepagents_rl.runs.conditions import Conditions, changed_rules, changed_tasks, listed, sampling_rule
+from deepagents_rl.runs.evaluations import manifest_conditions
 from deepagents_rl.runs.folder import append_lines, locked
 from deepagents_rl.runs.layout import RunLayout
 from deepagents_rl.runs.reading import read_episodes
-from deepagents_rl.runs.scores.comparing import changed_rules, changed_tasks, listed
 from deepagents_rl.runs.scores.stats import pass_at_k
-from deepagents_rl.runs.stored_conditions import manifest_conditions
 from deepagents_rl.runs.summary import evaluation, one_line
 from deepagents_rl.secrets import Secrets
 from deepagents_rl.textfiles import read_text, write_atomically
 
 log = logging.getLogger(__name__)
+
+_MAY_DIFFER = ("release", "reward.version")
+"""An upgrade does not cost a folder the episodes that it holds."""
 
 Episodes = dict[tuple[str, int], Episode]
 """By task and sample."""
@@ -115,7 +117,7 @@ def _continued(folder: Path, done: Episodes, earlier: Conditions, now: Condition
     played = {name: episode.env for (name, _), episode in done.items()}
     earlier = earlier.replace(rules=earlier.rules | {"env.name": next(iter(played.values()))})
     unwanted = sorted({name for name, sample in done if name not in now.tasks or sample >= now.samples})
-    if changes := [change for change in changed_rules(earlier, now) if change.rule != "release"]:
+    if changes := [change for change in changed_rules(earlier, now) if change.rule not in _MAY_DIFFER]:
         problem = f"an evaluation with other {listed(changes)}"
     elif edited := [name for name in changed_tasks(earlier, now) if name in played]:
         problem = f"episodes of {len(edited)} task(s) whose row or source has changed since, such as {edited[0]}"
@@ -125,6 +127,11 @@ def _continued(folder: Path, done: Episodes, earlier: Conditions, now: Condition
             "the set of tasks, eval.limit or eval.samples has changed"
         )
     else:
+        if (version := earlier.rules.get("reward.version")) not in (None, now.rules["reward.version"]):
+            # Rewards of two versions in one folder compare with no others.
+            grows = len(done) < len(now.tasks) * now.samples
+            kept = {"reward.version": f"mixed in {folder.resolve()}" if grows else version}
+            earlier, now = earlier.replace(rules=earlier.rules | kept), now.replace(rules=now.rules | kept)
         if not (unknown := {name: "" for name in played if not earlier.tasks.get(name)}):
             return now
         log.warning("%s does not record its tasks' content. If they have changed, choose another --out.", folder)

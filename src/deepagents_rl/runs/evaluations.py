@@ -47,11 +47,8 @@ def find_evaluations(rows: Iterable[EpisodeRow], events: Iterable[Event], layout
         versions: tuple[Evaluation, ...] = ()
         for count, conditions in times:
             own, left = left[:count], left[count:]
-            positions = [row.position for row in own]
-            versions = (
-                Evaluation(own, _as_shown(conditions, own), split, step, positions, baseline, versions),
-                *versions,
-            )
+            shown, positions = _as_shown(conditions, own), [row.position for row in own]
+            versions = (Evaluation(own, shown, split, step, positions, baseline, versions), *versions)
         found.append(versions[0])
     return found
 
@@ -77,10 +74,8 @@ def manifest_conditions(layout: RunLayout) -> Conditions:
         manifest = json.loads(read_text(layout.eval_manifest))
         if "conditions" in manifest:
             return Conditions.model_validate(manifest["conditions"])
-        return Conditions(
-            model=manifest["subject"],
-            rules=rules_in(manifest) | sampling_rule(*manifest["sampling"][:2]) | _FIRST_REWARDS,
-        )
+        rules = rules_in(manifest) | sampling_rule(*manifest["sampling"][:2]) | _FIRST_REWARDS
+        return Conditions(model=manifest["subject"], rules=rules)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{layout.eval_manifest} is not an evaluation's manifest. Evaluate again.") from error
 

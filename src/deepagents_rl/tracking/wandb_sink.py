@@ -180,6 +180,7 @@ class WandbSink:
         for uploader in self._uploaders:
             with suppress(psutil.Error):
                 uploader.kill()
+                uploader.wait(_PROBE_S)
         wait([in_background(wandb.teardown, "W&B teardown")], _PROBE_S)  # it raises, as the uploader is gone
         self._run, self._uploaders = None, []
 

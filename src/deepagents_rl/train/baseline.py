@@ -3,30 +3,18 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from deepagents_rl.agent.evaluate import HeldOutSplit
 from deepagents_rl.model.load import LocalModel
 from deepagents_rl.records import Episode
-from deepagents_rl.runs.conditions import Conditions
+from deepagents_rl.runs.conditions import Conditions, changed_rules, changed_tasks, listed
 from deepagents_rl.runs.events import Evaluated
-from deepagents_rl.runs.scores.comparing import (
-    changed_rules,
-    changed_tasks,
-    compare_evaluations,
-    listed,
-    why_not_comparable,
-)
+from deepagents_rl.runs.scores.comparing import Contrast, Evaluation
 from deepagents_rl.runs.scores.stats import describe
 from deepagents_rl.train.plan import TrainingPlan
 from deepagents_rl.train.state import RunState, TaskResult
 
 log = logging.getLogger(__name__)
-
-
-class _Scores(NamedTuple):
-    rows: Sequence[TaskResult]
-    conditions: Conditions
 
 
 def recorded(state: RunState, event: Evaluated, episodes: Sequence[Episode]) -> RunState:
@@ -39,12 +27,13 @@ def recorded(state: RunState, event: Evaluated, episodes: Sequence[Episode]) -> 
 
 def compared(state: RunState, event: Evaluated, episodes: Sequence[Episode]) -> Evaluated:
     """The event with its comparison with the baseline, or with the reason that there is none."""
-    before = _Scores(state.baseline[event.split], state.conditions[event.split])
-    now = _Scores(tuple(map(TaskResult.of, episodes)), event.conditions or Conditions())
-    if comparison := compare_evaluations(before, now):
+    before = Evaluation(state.baseline[event.split], state.conditions[event.split])
+    now = Evaluation(episodes, event.conditions or Conditions())
+    pair = Contrast(before, now)
+    if comparison := pair.comparison:
         log.info("Against step 0: %s", describe(comparison))
         return event.replace(versus_baseline=comparison)
-    reason = f"This step cannot be compared with step 0, as {why_not_comparable(before, now)}."
+    reason = f"This step cannot be compared with step 0, as {pair.obstacle}."
     log.warning("%s", reason)
     return event.replace(not_compared=reason)
 

@@ -10,12 +10,12 @@ from deepagents_rl.errors import DarlError
 from deepagents_rl.hub.store import HubStore
 from deepagents_rl.model.memory import GB
 from deepagents_rl.records import Episode
-from deepagents_rl.report import write_report
+from deepagents_rl.report.page import write_page
 from deepagents_rl.runs.events import Evaluated, Event, Notice, Pushed, StepDone, TracesFlushed
 from deepagents_rl.runs.folder import RunFolder
 from deepagents_rl.runs.summary import rollout_metrics
 from deepagents_rl.textfiles import write_atomically
-from deepagents_rl.tracking.remote import Trackers
+from deepagents_rl.tracking.trackers import Trackers
 from deepagents_rl.train.grpo.groups import has_signal, is_flat, rewards
 from deepagents_rl.train.state import RunState, TaskResult
 from deepagents_rl.train.step import StepResult
@@ -82,7 +82,7 @@ class RunReporter:
 
     def write_report(self) -> None:
         try:
-            write_report(self.layout.root)
+            write_page([self.layout.root])
         except (DarlError, OSError) as error:
             log.warning("The report was not written: %s", error)
 

@@ -26,16 +26,16 @@ from deepagents_rl.model.hardware import find_hardware, peak_memory
 from deepagents_rl.model.load import ResolvedModel
 from deepagents_rl.model.memory import describe
 from deepagents_rl.records import Episode
+from deepagents_rl.runs.evaluations import first_conditions
 from deepagents_rl.runs.events import CheckpointSaved, Evaluated, Finished, Started, StepDone
 from deepagents_rl.runs.folder import RunFolder, check_free, locked
 from deepagents_rl.runs.layout import RunLayout
-from deepagents_rl.runs.stored_conditions import first_conditions
 from deepagents_rl.runs.summary import one_line
 from deepagents_rl.sandbox import Sandbox, protected_files
 from deepagents_rl.secrets import Secrets, needed_secrets
 from deepagents_rl.tasks.sources.fetching import frozen_sources
 from deepagents_rl.textfiles import read_text, write_atomically
-from deepagents_rl.tracking.remote import open_trackers
+from deepagents_rl.tracking.trackers import open_trackers
 from deepagents_rl.train import baseline, checkpoints, health, sft
 from deepagents_rl.train.curriculum import Curriculum
 from deepagents_rl.train.distributed.workers import Worker, WorkerGroup, lead

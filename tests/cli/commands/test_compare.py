@@ -133,8 +133,19 @@ def test_a_score_over_a_subset_says_so(versus):
 
 
 def test_episodes_with_no_record_still_show_their_reward_and_environment(tmp_path):
-    shaped = held_out(0, 0, reward_parts={"no_tool_call": 0.0})
+    shaped = held_out(0, 0, reward_parts={"clamp": 0.0})
     run = write_run(tmp_path, shaped + held_out(4, 0) + held_out(8, 20, env="localize"))
     out = call("compare", f"{run}@0", f"{run}@4").out
     assert "Rewards are not compared" in out and "no full record" in out
     assert call("compare", f"{run}@4", f"{run}@8").status == 2
+
+
+@pytest.mark.parametrize("parts", [{"clamp": 0.0}, {"own": 0.0}], ids=["another preset", "the user's function"])
+def test_a_run_that_0_1_0_resumed_under_another_reward_is_compared_on_the_share_resolved(parts, tmp_path):
+    before = held_out(0, 0, reward_parts=parts)
+    run = write_run(tmp_path, before + held_out(4, 10), reward={"preset": "task"})  # only the last config is kept
+    result = json.loads(call("compare", f"{run}@0", run, "--json").out)
+    assert (result["difference"], result["reward"]) == (0.5, None)
+    assert call("report", run).status == 0
+    page = (run / "report.html").read_text(encoding="utf-8")
+    assert "<h3>Tasks resolved</h3>" in page and "<h3>Mean reward</h3>" not in page

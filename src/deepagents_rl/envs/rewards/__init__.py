@@ -8,6 +8,8 @@ from deepagents_rl.envs.rewards import partial_credit
 from deepagents_rl.envs.rewards.part import EpisodeWork
 from deepagents_rl.records import Verdict
 
+REWARD_VERSION = 2
+"""Raise it when any built-in reward changes: rewards of different versions are never compared."""
 PARTS = (
     partial_credit.TESTS,
     partial_credit.READ_FILE,
