@@ -14,6 +14,6 @@ def sandbox():
 
 
 @pytest.fixture(scope="module")
-def runner(sandbox):
-    with open_patch_grader(Config().grader, sandbox) as runner:
-        yield runner
+def grader(sandbox):
+    with open_patch_grader(Config().grader, sandbox) as grader:
+        yield grader

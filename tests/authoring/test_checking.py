@@ -51,9 +51,9 @@ def test_judging(before, after, expected):
     assert [(problem.kind, problem.tests) for problem in judge(TASK, runs(before), runs(after))] == expected
 
 
-def test_real_runs_find_each_wrongly_listed_test(runner, tmp_path):
+def test_real_runs_find_each_wrongly_listed_test(grader, tmp_path):
     add, double, absent = (f"tests/test_calc.py::test_{name}" for name in ("add", "double", "absent"))
-    result = check_task(runner, make_task(tmp_path, fail_to_pass=(add, double), pass_to_pass=(absent,)))
+    result = check_task(grader, make_task(tmp_path, fail_to_pass=(add, double), pass_to_pass=(absent,)))
     assert not result.ok
     assert {problem.kind: problem.tests for problem in result.problems} == {
         "passes_without_fix": (double,),
@@ -61,21 +61,21 @@ def test_real_runs_find_each_wrongly_listed_test(runner, tmp_path):
     }
 
 
-def test_a_task_that_cannot_run_is_a_result_and_no_crash(runner, tmp_path):
+def test_a_task_that_cannot_run_is_a_result_and_no_crash(grader, tmp_path):
     task = make_task(tmp_path)
     broken = {
         "bad_patch": task.replace(patch=task.patch.replace("a - b", "other"), test_cmd="true"),
         "cannot_run": task.replace(repo=str(tmp_path / "gone")),
     }
-    assert {kind: check_task(runner, task).problems[0].kind for kind, task in broken.items()} == {k: k for k in broken}
+    assert {kind: check_task(grader, task).problems[0].kind for kind, task in broken.items()} == {k: k for k in broken}
 
 
 @pytest.mark.slow
-def test_all_sample_tasks_pass(runner):
-    assert [result for task in load_tasks("sample") if not (result := check_task(runner, task)).ok] == []
+def test_all_sample_tasks_pass(grader):
+    assert [result for task in load_tasks("sample") if not (result := check_task(grader, task)).ok] == []
 
 
 @pytest.mark.slow
-def test_the_runnable_swebench_tasks_pass(runner, shared_data):
+def test_the_runnable_swebench_tasks_pass(grader, shared_data):
     tasks = load_tasks(shared_data / "swebench-runnable.jsonl")
-    assert [check_task(runner, task).problems for task in tasks] == [()] * 4
+    assert [check_task(grader, task).problems for task in tasks] == [()] * 4

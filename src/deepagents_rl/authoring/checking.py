@@ -18,43 +18,47 @@ ProblemKind = Literal[
 ]
 
 
-class Problem(Record):
+class TaskProblem(Record):
+    """One thing that is wrong with a task, and the tests that show it."""
+
     kind: ProblemKind
     message: str
     tests: tuple[str, ...] = ()
 
 
 class TaskCheck(Record):
+    """What `darl tasks check` found for one task."""
+
     instance_id: str
     ok: bool
-    problems: tuple[Problem, ...] = ()
+    problems: tuple[TaskProblem, ...] = ()
     seconds: float = 0.0
 
 
-def check_task(runner: PatchGrader, task: Task) -> TaskCheck:
+def check_task(grader: PatchGrader, task: Task) -> TaskCheck:
     """Run the task's tests twice without its fix and, if it has one, twice with it."""
     started = time.monotonic()
     try:
-        runner.check(task)
-        after = _runs(runner, task, task.patch) if task.patch else []  # first, as it settles how Docker installs
-        before = _runs(runner, task, "")
+        grader.check(task)
+        after = _runs(grader, task, task.patch) if task.patch else []  # first, as it settles how Docker installs
+        before = _runs(grader, task, "")
         problems = tuple(judge(task, before, after))
     except PatchError as error:
-        problems = (Problem(kind="bad_patch", message=f"the reference fix does not apply: {error}"),)
+        problems = (TaskProblem(kind="bad_patch", message=f"the reference fix does not apply: {error}"),)
     except (Fault, InputError) as error:
-        problems = (Problem(kind="cannot_run", message=str(error)),)
+        problems = (TaskProblem(kind="cannot_run", message=str(error)),)
     seconds = round(time.monotonic() - started, 2)
     return TaskCheck(instance_id=task.instance_id, ok=not problems, problems=problems, seconds=seconds)
 
 
-def judge(task: Task, before: Sequence[TestRun], after: Sequence[TestRun]) -> Iterator[Problem]:
+def judge(task: Task, before: Sequence[TestRun], after: Sequence[TestRun]) -> Iterator[TaskProblem]:
     """What is wrong with a task, from its runs without the fix and with it. Each test is blamed once."""
     unblamed = dict.fromkeys((*task.fail_to_pass, *task.pass_to_pass), True)
 
-    def blame(kind: ProblemKind, what: str, tests: Iterable[str]) -> Iterator[Problem]:
+    def blame(kind: ProblemKind, what: str, tests: Iterable[str]) -> Iterator[TaskProblem]:
         if found := tuple(test for test in tests if unblamed.pop(test, False)):
             names = ", ".join(found[:3]) + (f" and {len(found) - 3} more" if len(found) > 3 else "")
-            yield Problem(kind=kind, message=f"{what}: {names}", tests=found)
+            yield TaskProblem(kind=kind, message=f"{what}: {names}", tests=found)
 
     last = (after or before)[-1]
     unfixed, fixed = ([listed_outcomes(task, run, last) for run in runs] for runs in (before, after))
@@ -66,10 +70,10 @@ def judge(task: Task, before: Sequence[TestRun], after: Sequence[TestRun]) -> It
     if not last.finished and not (last.timed_out and not after):  # a bug may be a hang
         ending = f"{why_unfinished(last)}. The output ends:\n{last.output.strip()[-1000:]}"
         why = "the tests time out" if last.timed_out else ending
-        yield Problem(kind="cannot_run", message="with the reference fix, " * bool(after) + why)
+        yield TaskProblem(kind="cannot_run", message="with the reference fix, " * bool(after) + why)
         return
     if not task.fail_to_pass:
-        yield Problem(kind="passes_without_fix", message="FAIL_TO_PASS lists no test")
+        yield TaskProblem(kind="passes_without_fix", message="FAIL_TO_PASS lists no test")
 
     yield from blame("flaky", "pass in one run and fail in the next", filter(varies, list(unblamed)))
     if after or TestOutcome.ERROR not in last.outcomes.values():
@@ -85,11 +89,11 @@ def judge(task: Task, before: Sequence[TestRun], after: Sequence[TestRun]) -> It
         yield from blame("fails_with_fix", "fail with the reference fix", failing)
         all_there = len(unblamed) == len({*task.fail_to_pass, *task.pass_to_pass})
         if all_there and (problem := reference_problem(task, last)):
-            yield Problem(kind="fails_with_fix", message=problem)
+            yield TaskProblem(kind="fails_with_fix", message=problem)
     # A test that could not even be collected before the fix is how SWE-bench lists some of its own.
     broken = [test for test in task.pass_to_pass if first[test] is TestOutcome.FAILED]
     yield from blame("broken_without_fix", "are in PASS_TO_PASS, but fail without the fix", broken)
 
 
-def _runs(runner: PatchGrader, task: Task, patch: str) -> list[TestRun]:
-    return [runner.run_tests(task, patch) for _ in range(RUNS)]
+def _runs(grader: PatchGrader, task: Task, patch: str) -> list[TestRun]:
+    return [grader.run_tests(task, patch) for _ in range(RUNS)]

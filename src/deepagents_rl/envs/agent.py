@@ -1,18 +1,21 @@
 """`agent`: the model fixes an issue with the seven tools."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from deepagents_rl.envs.base import Outcome, Score, Session
 from deepagents_rl.envs.demonstrations import as_turns, plan_fix
 from deepagents_rl.envs.prompts import worked_example as example
-from deepagents_rl.envs.prompts.running_tests import NO_TESTS, how_to_test
 from deepagents_rl.envs.repository import RepositoryEnv, ToolSession
 from deepagents_rl.envs.rewards import PRESETS, measure
 from deepagents_rl.envs.rewards.part import EpisodeWork
 from deepagents_rl.errors import InputError
+from deepagents_rl.grading.executors.docker.specs import docker_spec_for
+from deepagents_rl.grading.frameworks import FRAMEWORKS
 from deepagents_rl.records import Message, Script, Task, Verdict
 from deepagents_rl.sandbox import OVERSIZE_PATCH, Workspace
-from deepagents_rl.tasks import python_env
+from deepagents_rl.tasks import python_env, runtime_of
 from deepagents_rl.tools.parsing import format_call
 from deepagents_rl.tools.toolbox import TOOL_NAMES
 
@@ -24,6 +27,7 @@ EXAMPLE = (
     ),
     Message(role="assistant", content="Fixed."),
 )
+NO_TESTS = "Tests cannot run here: the project's packages are not installed."
 
 
 class AgentEnv(RepositoryEnv):
@@ -68,7 +72,7 @@ class AgentSession(ToolSession):
     def __init__(self, env: AgentEnv, workspace: Workspace, tools: Sequence[str]) -> None:
         super().__init__(env.config.env, workspace, tools)
         self.env, task = env, workspace.task
-        self.prompt = self.opening(self.system, self.example, how_to_test(task) if env.can_test(task) else NO_TESTS)
+        self.prompt = self.opening(self.system, self.example, _how_to_test(task) if env.can_test(task) else NO_TESTS)
 
     def finish(self) -> Outcome:
         task, patch = self.workspace.task, self.workspace.diff()
@@ -78,3 +82,19 @@ class AgentSession(ToolSession):
             evidence |= measure(EpisodeWork(task, reference, self.files, original, self.calls, self.lines_read, patch))
         metrics = self.metrics() | {"has_patch": float(bool(patch))}
         return Outcome(patch=patch, needs_tests=bool(patch), evidence=evidence, metrics=metrics)
+
+
+def _how_to_test(task: Task) -> str:
+    """The prompt's line on running tests.
+
+    Empty where the runner is unknown, and for a planted bug, whose failing tests are not in the workspace.
+    """
+    if task.test_cmd and task.setup_patch:
+        return ""
+    command = ""
+    with suppress(InputError):  # the task has no tests
+        command = (runtime_of(task) or docker_spec_for(task)).test_command
+    # The command names the hidden tests, so it is not shown itself.
+    usages = {framework.COMMAND: framework.USAGE for framework in FRAMEWORKS}
+    named = re.search("|".join(map(re.escape, usages)), command)
+    return f"Run tests with: {usages[named[0]]}" if named else ""

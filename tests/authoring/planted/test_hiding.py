@@ -1,9 +1,9 @@
 import pytest
 
-from deepagents_rl.authoring.planted.hiding import Copies, hide_tests
+from deepagents_rl.authoring.planted.hiding import CopyFinder, hide_tests
 from deepagents_rl.authoring.planted.probing import ProbedTest
 from deepagents_rl.authoring.planted.statements import statement, symptom
-from deepagents_rl.authoring.planted.trials import Failure, Planted
+from deepagents_rl.authoring.planted.trials import DraftTask, FailedTest
 from deepagents_rl.records import Task
 from deepagents_rl.tasks.patches.applying import apply_patch
 from tests.authoring.planted.test_bugs import bugs_in
@@ -64,13 +64,13 @@ def test_failing_tests_leave_and_come_back(tmp_path, newline):
     ],
 )
 def test_a_copy_of_the_right_code_is_noticed(tmp_path, bug, path, text, gives_away):
-    assert Copies(write_files(tmp_path, {path: text})).give_away(bug) is gives_away
+    assert CopyFinder(write_files(tmp_path, {path: text})).give_away(bug) is gives_away
 
 
 def test_a_statement_never_quotes_either_line(bug):
     def described(source, error):
         return symptom(
-            bug, Planted(task=Task(instance_id="t"), failures=[Failure(test="t", source=source, error=error)])
+            bug, DraftTask(task=Task(instance_id="t"), failures=[FailedTest(test="t", source=source, error=error)])
         )
 
     assert "total(2, 3, 1) == 7" in described("assert total(2, 3, 1) == 7", "assert 1.6 == 7")

@@ -4,10 +4,15 @@ import pytest
 
 from deepagents_rl.authoring.checking import check_task
 from deepagents_rl.authoring.planted.bugs import single_bugs
-from deepagents_rl.authoring.planted.making import MakeOptions, _tested_files, make_tasks
-from deepagents_rl.authoring.planted.rewriting import Rewriter
+from deepagents_rl.authoring.planted.making import (
+    MakeOptions,
+    _tested_files,
+    check_replaceable,
+    make_tasks,
+    write_tasks,
+)
+from deepagents_rl.authoring.planted.statements import Rewriter
 from deepagents_rl.authoring.planted.survey import open_project
-from deepagents_rl.authoring.planted.task_files import check_replaceable, write_tasks
 from deepagents_rl.authoring.planted.trials import Trials
 from deepagents_rl.errors import DarlError, InputError
 from deepagents_rl.tasks import load_tasks
@@ -64,22 +69,22 @@ def project(repo, sandbox):
 
 
 @pytest.fixture(scope="module")
-def make(project, sandbox, runner):
+def make(project, sandbox, grader):
     """Makes tasks from prices.py alone."""
     covered = {path: lines for path, lines in project.suite.covered.items() if "prices" in path}
     prices = dataclasses.replace(project, suite=project.suite.replace(covered=covered))
 
-    def make(count=10, sandbox=sandbox, runner=runner, **options):
-        return make_tasks(prices, MakeOptions(count, **options), sandbox, runner, lambda kept, tried: None)
+    def make(count=10, sandbox=sandbox, grader=grader, **options):
+        return make_tasks(prices, MakeOptions(count, **options), sandbox, grader, lambda kept, tried: None)
 
     return make
 
 
-def test_made_tasks_are_sound(make, runner, repo):
+def test_made_tasks_are_sound(make, grader, repo):
     made = make()
     assert [len(task.extra["bug_kinds"]) for task in made.tasks] == [1, 1, 2]
     assert made.rejected == {"duplicate": 2}
-    assert check_task(runner, made.tasks[-1]).problems == ()
+    assert check_task(grader, made.tasks[-1]).problems == ()
     for task in made.tasks:
         assert task.extra["functions"] == ["src/shop/prices.py::cost"]
         assert task.fail_to_pass == ("tests/test_prices.py::test_cost",)
@@ -108,12 +113,12 @@ def test_the_workspace_holds_neither_the_failing_test_nor_the_fix(make, sandbox)
 
 def test_a_second_run_picks_up_the_first_and_runs_nothing(make):
     first = make().tasks
-    assert make(sandbox=None, runner=None, workers=1).tasks == first
-    assert make(count=1, sandbox=None, runner=None).tasks == first[:1]
+    assert make(sandbox=None, grader=None, workers=1).tasks == first
+    assert make(count=1, sandbox=None, grader=None).tasks == first[:1]
 
 
-def test_unsound_bugs_are_dropped(project, sandbox, runner, monkeypatch):
-    trials = Trials(project, sandbox, runner)
+def test_unsound_bugs_are_dropped(project, sandbox, grader, monkeypatch):
+    trials = Trials(project, sandbox, grader)
     bugs = {bug.functions[0]: bug for bug in single_bugs(_tested_files(project), 0)}
     assert set(bugs) == {"cost", "size", "wait", "unchecked", "fickle"}
     assert [trials.run(bugs[name]) for name in ("size", "unchecked", "fickle")] == [
@@ -162,14 +167,14 @@ def test_an_override_replaces_what_is_detected(repo, sandbox):
         open_project(str(repo), sandbox, (), "no-such-program")
 
 
-def test_a_command_that_cannot_be_narrowed_stops_before_any_bug_is_tried(project, sandbox, runner, tmp_path):
+def test_a_command_that_cannot_be_narrowed_stops_before_any_bug_is_tried(project, sandbox, grader, tmp_path):
     broken = dataclasses.replace(project, template=project.template.replace(test_cmd="echo only"), notes=tmp_path)
     with pytest.raises(DarlError, match="no test passes with `echo only tests/"):
-        make_tasks(broken, MakeOptions(1), sandbox, runner, lambda kept, tried: pytest.fail("a bug was tried"))
+        make_tasks(broken, MakeOptions(1), sandbox, grader, lambda kept, tried: pytest.fail("a bug was tried"))
 
 
 @pytest.mark.slow
-def test_a_real_release(sandbox, runner):
+def test_a_real_release(sandbox, grader):
     project = open_project("marshmallow==3.26.1", sandbox, (), None)
-    made = make_tasks(project, MakeOptions(count=10), sandbox, runner, lambda kept, tried: None)
-    assert [check_task(runner, task).problems for task in made.tasks] == [()] * 10
+    made = make_tasks(project, MakeOptions(count=10), sandbox, grader, lambda kept, tried: None)
+    assert [check_task(grader, task).problems for task in made.tasks] == [()] * 10

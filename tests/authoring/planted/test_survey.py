@@ -1,7 +1,7 @@
 import pytest
 
 from deepagents_rl.authoring.planted.probing import ProbedTest, ProbeReport
-from deepagents_rl.authoring.planted.survey import Project
+from deepagents_rl.authoring.planted.survey import SurveyedProject
 from deepagents_rl.records import Task
 
 SECONDS = {"quick.py::a": 0.1, "quick.py::b": 2, "slow.py::c[x y]": 1, "slow.py::c[z]": 1, "slow.py::d": 30}
@@ -19,5 +19,5 @@ def test_quick_files_run_whole_however_busy_the_machine_was(tmp_path, cpu_share,
         for name, seconds in SECONDS.items()
     ]
     suite = ProbeReport(tests=tests, covered={}, uncollected=(), paths=(), seconds=400, cpu_share=cpu_share)
-    project = Project("p", tmp_path, Task(instance_id="t", test_cmd="pytest"), suite, tmp_path)
+    project = SurveyedProject("p", tmp_path, Task(instance_id="t", test_cmd="pytest"), suite, tmp_path)
     assert project.command_for(map(frozenset, groups))[0] == f"pytest {expected}"

@@ -29,10 +29,10 @@ def test_an_outcome_that_version_0_1_saved_for_resume_scores_as_it_did():
     saved = """{"patch": "diff", "needs_tests": true, "metrics": {"has_patch": 1.0}, "failure": null, "trainable": true,
     "evidence": {"calls": 2.0, "edits": 1.0, "read_file": 1.0, "read_function": 0.5, "edit_file": 0.5,
     "edit_function": 0.25, "likeness": 0.5}}"""
-    score = task_reward(Outcome.model_validate_json(saved), verdict(0.5, broken=1))
-    edits = {"edit_file": 0.01, "edit_function": 0.0075, "likeness": 0.03}
+    score = task_reward(Outcome.model_validate_json(saved), verdict(0.5))
+    edits = {"edit_file": 0.02, "edit_function": 0.015, "likeness": 0.06}
     assert score.parts == {"tests": 0.1, "read_file": 0.05, "read_function": 0.015, "resolved": 0.0} | edits
-    assert score.reward == 0.2125
+    assert score.reward == 0.26
 
 
 def test_a_new_part_needs_only_to_be_listed_and_keeps_an_unresolved_episode_to_a_half(tmp_path, monkeypatch):

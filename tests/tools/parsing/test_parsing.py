@@ -16,6 +16,10 @@ JSON = '{"name": "read_file", "arguments": {"file_path": "a.py"}}'
 XML = "<function=read_file>\n<parameter=file_path>\na.py\n</parameter>\n</function>"
 
 
+def problems(parsed):
+    return tuple(attempt.problem for attempt in parsed.attempts if attempt.problem)
+
+
 def parse(text, cut_off=False):
     return parse_tool_calls(text, SCHEMAS, cut_off=cut_off)
 
@@ -49,7 +53,7 @@ PATH = "<parameter=file_path>a.py</parameter>"
 )
 def test_a_value_whose_end_is_unclear_is_not_run(text):
     parsed = parse(text)
-    assert not parsed.calls and any(why in parsed.problems[0] for why in ("unclear where", "given twice"))
+    assert not parsed.calls and any(why in problems(parsed)[0] for why in ("unclear where", "given twice"))
 
 
 def test_markup_and_quotes_that_plainly_belong_to_a_value_stay_in_it():
@@ -62,7 +66,7 @@ def test_the_shapes_that_users_report(shared_data):
     for row in map(json.loads, (shared_data / "tool-calls.jsonl").read_text().splitlines()):
         parsed = parse(row["text"])
         assert [call.model_dump() for call in parsed.calls] == row["calls"], row["case"]
-        assert parsed.attempted and bool(parsed.problems) == (not row["calls"]), row["case"]
+        assert parsed.attempted and bool(problems(parsed)) == (not row["calls"]), row["case"]
 
 
 @pytest.mark.parametrize(
@@ -105,7 +109,7 @@ def test_the_shapes_that_users_report(shared_data):
 )
 def test_every_family_s_format_is_executed(text):
     parsed = parse(text)
-    assert (parsed.calls, parsed.problems) == ((READ,), ())
+    assert (parsed.calls, problems(parsed)) == ((READ,), ())
 
 
 @pytest.mark.parametrize(
@@ -158,7 +162,7 @@ def test_prose_is_no_attempt(text):
 def test_a_bad_call_is_not_run_and_the_model_is_told_why(text, told):
     parsed = parse(text)
     assert parsed.calls == ()
-    assert len(parsed.problems) == 1 and told in parsed.problems[0]
+    assert len(problems(parsed)) == 1 and told in problems(parsed)[0]
 
 
 def test_a_broken_call_does_not_swallow_the_next():
@@ -168,7 +172,7 @@ def test_a_broken_call_does_not_swallow_the_next():
 
 def test_an_unknown_argument_is_dropped_with_a_note():
     parsed = parse('{"name": "read_file", "arguments": {"file_path": "a.py", "line": 3}}')
-    assert parsed.calls == (READ,) and "'line'" in parsed.problems[0]
+    assert parsed.calls == (READ,) and "'line'" in problems(parsed)[0]
 
 
 def test_unescaped_quotes_stay_in_their_string():
@@ -189,7 +193,7 @@ def test_xml_values_keep_their_indentation_and_take_the_schema_s_type():
 
 def test_calls_past_the_cap_are_not_run():
     parsed = parse(format_call(READ) * 100)
-    assert parsed.calls == (READ,) * MAX_CALLS and "not run" in parsed.problems[0]
+    assert parsed.calls == (READ,) * MAX_CALLS and "not run" in problems(parsed)[0]
 
 
 PIECES = [
@@ -210,7 +214,7 @@ def test_any_text_gives_calls_or_problems(text, cut_off):
 @given(tricky_text, st.sampled_from([format_call, ToolCall.to_json, lambda call: f"```json\n{call.to_json()}\n```"]))
 def test_tags_and_calls_inside_an_argument_stay_text(content, form):
     parsed = parse(form(write(content)))
-    assert (parsed.calls, parsed.problems) == ((write(content),), ())
+    assert (parsed.calls, problems(parsed)) == ((write(content),), ())
 
 
 @pytest.mark.parametrize(

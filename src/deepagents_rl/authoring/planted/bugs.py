@@ -25,7 +25,7 @@ Coverage = Mapping[int, Sequence[int]]
 
 
 @dataclass(frozen=True)
-class Bug:
+class PlantedBug:
     """One or two changes to one file."""
 
     file: PythonFile
@@ -65,7 +65,7 @@ class _Site:
 
 def single_bugs(
     files: Iterable[tuple[PythonFile, Coverage]], seed: int, kinds: Container[str] = KINDS
-) -> Iterator[Bug]:
+) -> Iterator[PlantedBug]:
     """The functions take turns, and rare kinds of bug are favoured. No two bugs give the same program."""
     sites = [site for file, covered in files for site in _file_sites(file, covered) if site.kind in kinds]
     rng, frequency = random.Random(seed), Counter(site.kind for site in sites)
@@ -89,27 +89,27 @@ def single_bugs(
         if program not in seen:
             seen.add(program)
             edit = _edit(split_lines(site.module.code), split_lines(code), site.span.stop)
-            yield Bug(site.file, (site.kind,), (site.function,), (edit,), (site.tests,))
+            yield PlantedBug(site.file, (site.kind,), (site.function,), (edit,), (site.tests,))
 
 
-def paired_bugs(singles: Sequence[Bug], seed: int) -> Iterator[Bug]:
+def paired_bugs(singles: Sequence[PlantedBug], seed: int) -> Iterator[PlantedBug]:
     """Pairs of bugs in one file and split, those in one function first. No bug is used twice.
 
     Give bugs that are each known to break a test, so that the fix needs both its halves.
     """
-    groups: dict[tuple[str, str], list[Bug]] = {}
+    groups: dict[tuple[str, str], list[PlantedBug]] = {}
     for bug in sorted(singles, key=lambda bug: bug.edits):
         groups.setdefault((bug.file.path, bug.split), []).append(bug)
     rng = random.Random(seed)
     pairs = [
         (a, b) for group in groups.values() for a, b in combinations(group, 2) if a.edits[0].stop <= b.edits[0].start
     ]
-    used: set[Bug] = set()
+    used: set[PlantedBug] = set()
     for a, b in sorted(pairs, key=lambda pair: (pair[0].functions != pair[1].functions, rng.random())):
         if used.isdisjoint((a, b)):
             used.update((a, b))
             functions = tuple(dict.fromkeys(a.functions + b.functions))
-            yield Bug(a.file, a.kinds + b.kinds, functions, a.edits + b.edits, a.tests + b.tests)
+            yield PlantedBug(a.file, a.kinds + b.kinds, functions, a.edits + b.edits, a.tests + b.tests)
 
 
 def _edit(old: list[str], new: list[str], stop: int) -> Edit:

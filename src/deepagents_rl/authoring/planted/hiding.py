@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from deepagents_rl.authoring.planted.bugs import Bug
+from deepagents_rl.authoring.planted.bugs import PlantedBug
 from deepagents_rl.authoring.planted.probing import ProbedTest
 from deepagents_rl.authoring.planted.python_files import Edit, Function, PythonFile, line_span, read_python
 from deepagents_rl.tasks.paths import is_test_path
@@ -21,7 +21,7 @@ def _squeezed(lines: Iterable[str]) -> str:
     return "".join("".join(lines).split())
 
 
-class Copies:
+class CopyFinder:
     """Finds the right code of a bug elsewhere in the tree: in a test, the docs, a vendored copy or bytecode."""
 
     def __init__(self, tree: Path) -> None:
@@ -33,7 +33,7 @@ class Copies:
                 if b"\0" not in data:
                     self._texts[file.relative_to(tree).as_posix()] = _squeezed([data.decode(errors="replace")])
 
-    def give_away(self, bug: Bug) -> bool:
+    def give_away(self, bug: PlantedBug) -> bool:
         lines = bug.file.lines
         for edit in bug.edits:
             right = _squeezed(lines[edit.start : edit.stop])
@@ -49,7 +49,7 @@ class Copies:
         return Path(bug.file.path).stem in self._compiled
 
 
-def quotes_bug(text: str, bug: Bug) -> bool:
+def quotes_bug(text: str, bug: PlantedBug) -> bool:
     """Whether some text holds a faulty line, or the line that should stand there."""
     squeezed = _squeezed([text])
     for edit in bug.edits:
@@ -61,7 +61,9 @@ def quotes_bug(text: str, bug: Bug) -> bool:
     return False
 
 
-class Hidden(NamedTuple):
+class HiddenTests(NamedTuple):
+    """The tests that a bug breaks, as patches that keep them from the model and give them to the grader."""
+
     removal: str
     """The patch that takes the tests out of the workspace."""
     test_patch: str
@@ -69,7 +71,7 @@ class Hidden(NamedTuple):
     """The code of each test, by id."""
 
 
-def hide_tests(tree: Path, tests: Iterable[ProbedTest]) -> Hidden | None:
+def hide_tests(tree: Path, tests: Iterable[ProbedTest]) -> HiddenTests | None:
     """Take these tests' functions out of their files. None if one of them is no plain function in a test file."""
     by_file: dict[str, list[ProbedTest]] = {}
     for test in tests:
@@ -89,7 +91,7 @@ def hide_tests(tree: Path, tests: Iterable[ProbedTest]) -> Hidden | None:
             sources[test.id] = textwrap.dedent("".join(file.lines[at] for at in line_span(function)).replace("\r", ""))
         remove, restore = file.patches(list(_removals(file, chosen)))
         removal, restoration = removal + remove, restoration + restore
-    return Hidden(removal, restoration, sources)
+    return HiddenTests(removal, restoration, sources)
 
 
 def _removals(file: PythonFile, parents: dict[Function, ast.AST]) -> Iterator[Edit]:

@@ -17,6 +17,8 @@ _PLUGIN = Path(__file__).with_name("pytest_probe.py")
 
 
 class ProbedTest(Record):
+    """How one test went, as `pytest_probe.py` wrote it down."""
+
     id: str
     file: str
     defined_in: str
@@ -30,6 +32,8 @@ class ProbedTest(Record):
 
 
 class ProbeReport(Record):
+    """All that `pytest_probe.py` wrote down of one run."""
+
     tests: tuple[ProbedTest, ...]
     covered: dict[str, dict[int, tuple[int, ...]]]
     """File, then line, then the positions in `tests` of those that run it."""
@@ -41,14 +45,16 @@ class ProbeReport(Record):
     """The share of a core that pytest got while it collected the tests. On a busy machine all times are stretched."""
 
 
-class Probe(NamedTuple):
+class ProbeRun(NamedTuple):
+    """One run of a project's tests under the plugin."""
+
     report: ProbeReport | None
     """None if pytest did not get to the end."""
     timed_out: bool
     output: str
 
 
-def probe(sandbox: Sandbox, task: Task, timeout_s: float, *, coverage: bool = False) -> Probe:
+def probe(sandbox: Sandbox, task: Task, timeout_s: float, *, coverage: bool = False) -> ProbeRun:
     """Run the task's `test_cmd` on its source, with `setup_patch` applied."""
     command = re.sub(r"\bPYTHONPATH=", 'PYTHONPATH="$TMPDIR/probe":', task.test_cmd or "")
     variables = 'PYTHONPATH="$TMPDIR/probe" PYTEST_PLUGINS=darl_probe DARL_PROBE_REPORT="$TMPDIR/probe/report.json"'
@@ -73,4 +79,4 @@ def probe(sandbox: Sandbox, task: Task, timeout_s: float, *, coverage: bool = Fa
             report = None
         if learning and report and not report.uncollected:
             bytecode.keep(but=())
-    return Probe(report, result.timed_out, result.output)
+    return ProbeRun(report, result.timed_out, result.output)

@@ -34,6 +34,8 @@ def parse(text: str) -> ast.Module | None:
 
 @dataclass(frozen=True, eq=False)
 class PythonFile:
+    """A source file's lines, with their ends, and its syntax tree."""
+
     path: str
     encoding: str
     lines: tuple[str, ...]

@@ -1,33 +1,43 @@
 """The problem statement of a made task: the symptom, and as much of the place as the hint level allows."""
 
 import re
+import threading
 from typing import Literal
 
-from deepagents_rl.authoring.planted.bugs import Bug
+from deepagents_rl.api_client import ApiClient
+from deepagents_rl.authoring.planted.bugs import PlantedBug
 from deepagents_rl.authoring.planted.hiding import quotes_bug
-from deepagents_rl.authoring.planted.trials import Failure, Planted
+from deepagents_rl.authoring.planted.trials import DraftTask, FailedTest
+from deepagents_rl.errors import DarlError, Fault
+from deepagents_rl.tools.parsing.fences import fenced
 
 Hint = Literal["symptom", "file", "function"]
 
 _MAX_TEST_LINES = 30
 _MAX_ERROR_LINES = 6
 _MAX_LINE_CHARS = 200
+_INSTRUCTIONS = (
+    "You write bug reports for a Python project. The user gives you a failing test and its error. Write the short "
+    "report that a user of the project would file: what they did, with a small example, what they expected, and what "
+    "happened. Do not mention the test, and do not guess at the cause or the fix. Answer with the report alone."
+)
+_MAX_TOKENS = 2000
 
 
-def symptom(bug: Bug, planted: Planted) -> str:
+def symptom(bug: PlantedBug, planted: DraftTask) -> str:
     """The shortest test that fails, and its error. There is no traceback, since it would show the faulty line."""
     failure = min(planted.failures, key=lambda failure: (quotes_bug(failure.source, bug), len(failure.source)))
     others = len(planted.failures) - 1
     more = f", as {'does' if others == 1 else 'do'} {others} more" if others else ""
     parts = [f"The test `{failure.test[:_MAX_LINE_CHARS]}` fails{more}."]
     if not quotes_bug(failure.source, bug) and failure.source.count("\n") <= _MAX_TEST_LINES:
-        parts.append(_fenced(failure.source, "python"))
+        parts.append(fenced(failure.source.rstrip(), "python"))
     if error := _error(failure, bug):
-        parts.append("It fails with:\n" + _fenced(error))
+        parts.append("It fails with:\n" + fenced(error, ""))
     return "\n\n".join(parts)
 
 
-def statement(described: str, bug: Bug, hint: Hint) -> str:
+def statement(described: str, bug: PlantedBug, hint: Hint) -> str:
     """The whole statement, from a description of the symptom."""
     bugs = "a bug" if len(bug.edits) == 1 else "two bugs"
     functions = " and ".join(f"`{function}`" for function in bug.functions)
@@ -35,7 +45,7 @@ def statement(described: str, bug: Bug, hint: Hint) -> str:
     return f"There {'is' if len(bug.edits) == 1 else 'are'} {bugs} in {place}. {described}"
 
 
-def _error(failure: Failure, bug: Bug) -> str:
+def _error(failure: FailedTest, bug: PlantedBug) -> str:
     lines = [line[:_MAX_LINE_CHARS] for line in failure.error.splitlines()[:_MAX_ERROR_LINES]]
     error = "\n".join(lines).strip()
     if not quotes_bug(error, bug):
@@ -44,6 +54,25 @@ def _error(failure: Failure, bug: Bug) -> str:
     return kind[0] if kind else ""
 
 
-def _fenced(text: str, language: str = "") -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
-    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+class Rewriter:
+    """Has an OpenAI-compatible model turn a failing test into a bug report. It never sees the bug or the fix."""
+
+    def __init__(self, base_url: str, model: str, api_key: str | None = None) -> None:
+        self.model, self._client = model, ApiClient(base_url, model, api_key)
+
+    def rewrite(self, symptom: str, seed: int) -> str:
+        """The report, or nothing if the model ran out of tokens."""
+        request = {
+            "messages": [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": symptom}],
+            "max_tokens": _MAX_TOKENS,
+            "seed": seed,
+        }
+        try:
+            completion = self._client.complete(request, threading.Event())
+        except Fault as error:
+            raise DarlError(
+                f"A statement was not rewritten. {error} Then run the command again: the bugs found so far are kept."
+            ) from error
+        if completion is None or completion.choices[0].cut_off:
+            return ""
+        return completion.choices[0].message.text.rpartition("</think>")[2].strip()

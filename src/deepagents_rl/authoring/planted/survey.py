@@ -39,7 +39,9 @@ _OVERRIDES = "Name what the tests need with --requirement, or how to run them wi
 
 
 @dataclass(frozen=True)
-class Project:
+class SurveyedProject:
+    """A project whose whole suite has been run once, so that the tests of each line are known."""
+
     name: str
     tree: Path
     template: Task
@@ -82,7 +84,7 @@ def _function_id(test: ProbedTest) -> str:
     return f"{test.file}::{test.id.partition('::')[2].partition('[')[0]}"
 
 
-def open_project(repo: str, sandbox: Sandbox, requirements: Sequence[str], test_cmd: str | None) -> Project:
+def open_project(repo: str, sandbox: Sandbox, requirements: Sequence[str], test_cmd: str | None) -> SurveyedProject:
     """`repo` is a folder, a git URL, `owner/name` or `name==version`. The last two override what is detected."""
     try:
         source = _source(repo.strip())
@@ -114,7 +116,7 @@ def open_project(repo: str, sandbox: Sandbox, requirements: Sequence[str], test_
     for problem in suite.uncollected[:5]:
         log.warning("Left out, as pytest cannot import it: %s. %s", problem, _OVERRIDES)
     template = whole.replace(requirements=pinned, test_cmd=_without_paths(whole.test_cmd or "", suite.paths))
-    return Project(re.sub(r"[^\w.-]+", "-", name)[:80], tree, template, suite, notes)
+    return SurveyedProject(re.sub(r"[^\w.-]+", "-", name)[:80], tree, template, suite, notes)
 
 
 def _source(repo: str) -> Task:

@@ -8,10 +8,10 @@ from collections import defaultdict
 from typing import Literal
 
 from deepagents_rl.authoring.checking import RUNS
-from deepagents_rl.authoring.planted.bugs import Bug
-from deepagents_rl.authoring.planted.hiding import Copies, hide_tests
+from deepagents_rl.authoring.planted.bugs import PlantedBug
+from deepagents_rl.authoring.planted.hiding import CopyFinder, hide_tests
 from deepagents_rl.authoring.planted.probing import ProbedTest, probe
-from deepagents_rl.authoring.planted.survey import Project
+from deepagents_rl.authoring.planted.survey import SurveyedProject
 from deepagents_rl.errors import DarlError
 from deepagents_rl.grading.patch_grader import PatchGrader
 from deepagents_rl.grading.results import TestOutcome, TestRun
@@ -27,7 +27,7 @@ _HANG_AFTER_S = 10
 _HANG_FACTOR = 3
 
 
-class Failure(Record):
+class FailedTest(Record):
     """A test that the bug breaks."""
 
     test: str
@@ -35,23 +35,23 @@ class Failure(Record):
     source: str
 
 
-class Planted(Record):
+class DraftTask(Record):
     """A task that lacks only its statement."""
 
     task: Task
-    failures: tuple[Failure, ...]
+    failures: tuple[FailedTest, ...]
 
 
 class _Trial(Record):
-    result: Planted | Rejection
+    result: DraftTask | Rejection
 
 
 class Trials:
-    """Safe to use from several threads. Each result is kept in the project's notes."""
+    """Tries bugs against a project's tests, from several threads. Each result is kept in the project's notes."""
 
-    def __init__(self, project: Project, sandbox: Sandbox, runner: PatchGrader) -> None:
-        self._project, self._sandbox, self._runner = project, sandbox, runner
-        self._copies = Copies(project.tree)
+    def __init__(self, project: SurveyedProject, sandbox: Sandbox, grader: PatchGrader) -> None:
+        self._project, self._sandbox, self._grader = project, sandbox, grader
+        self._copies = CopyFinder(project.tree)
         self._passing = {test.id for test in project.suite.tests if test.passed and not _names_the_time(test.id)}
         self._baselines: dict[str, frozenset[str]] = {}
         self._baseline_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -64,7 +64,7 @@ class Trials:
         one_of_each_file = {test.file: number for number, test in enumerate(self._project.suite.tests) if test.passed}
         commands = [self._project.command_for([frozenset([number])]) for number in one_of_each_file.values()]
         for command, _ in sorted(commands, key=lambda pair: pair[1])[:3]:
-            run = self._runner.run_tests(self._project.template.replace(test_cmd=command), "")
+            run = self._grader.run_tests(self._project.template.replace(test_cmd=command), "")
             if run.finished and any(run.outcomes.get(test) is TestOutcome.PASSED for test in self._passing):
                 return note.touch()
         raise DarlError(
@@ -72,7 +72,7 @@ class Trials:
             f"project's root and ends in pytest's arguments. The output ends:\n{run.output.strip()[-2000:]}"
         )
 
-    def run(self, bug: Bug) -> Planted | Rejection:
+    def run(self, bug: PlantedBug) -> DraftTask | Rejection:
         note = self._project.notes / f"trial-{bug.key}.json"
         if note.is_file():
             return _Trial.model_validate(json.loads(note.read_text())).result
@@ -80,7 +80,7 @@ class Trials:
         write_atomically(note, _Trial(result=result).to_json())
         return result
 
-    def _try(self, bug: Bug) -> Planted | Rejection:
+    def _try(self, bug: PlantedBug) -> DraftTask | Rejection:
         if self._copies.give_away(bug):
             return "fix visible"
         command, seconds = self._project.command_for(bug.tests)
@@ -112,19 +112,19 @@ class Trials:
             fail_to_pass=tuple(test.id for test in failed),
             pass_to_pass=tuple(test.id for test in report.tests if test.passed and test.id in reliable),
         )
-        again = self._runner.run_tests(task, "", 2 * timeout_s)
+        again = self._grader.run_tests(task, "", 2 * timeout_s)
         if again.timed_out:
             return "hang"
         if not _agrees(again, task):
             return "flaky"
-        return Planted(task=task, failures=tuple(_failure(test, hidden.sources[test.id]) for test in failed))
+        return DraftTask(task=task, failures=tuple(_failure(test, hidden.sources[test.id]) for test in failed))
 
     def _baseline(self, clean: Task) -> frozenset[str]:
         """The tests that pass every time that the grader runs this command without a bug."""
         command = clean.test_cmd or ""
         with self._baseline_locks[command]:
             if command not in self._baselines:
-                runs = [self._runner.run_tests(clean, "") for _ in range(RUNS)]
+                runs = [self._grader.run_tests(clean, "") for _ in range(RUNS)]
                 self._baselines[command] = frozenset(
                     test for test in self._passing if all(run.outcomes.get(test) is TestOutcome.PASSED for run in runs)
                 )
@@ -141,5 +141,5 @@ def _names_the_time(test_id: str) -> bool:
     return bool(re.search(rf"{datetime.date.today().year}|\d\d:\d\d", test_id.partition("[")[2]))
 
 
-def _failure(test: ProbedTest, source: str) -> Failure:
-    return Failure(test=test.id, error=re.sub(r"0x[0-9a-f]{6,}", "0x...", test.error), source=source)
+def _failure(test: ProbedTest, source: str) -> FailedTest:
+    return FailedTest(test=test.id, error=re.sub(r"0x[0-9a-f]{6,}", "0x...", test.error), source=source)

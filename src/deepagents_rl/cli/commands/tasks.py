@@ -61,8 +61,8 @@ def check(spec: Spec, as_json: AsJson = False, overrides: Overrides = None) -> N
     sandbox = _sandbox(config, secrets, spec, needed=any(task.test_cmd for task in tasks))
     failed = 0
     with (
-        open_patch_grader(config.grader, sandbox) as runner,
-        closing(in_order(partial(check_task, runner), tasks, config.grader.workers, sandbox)) as results,
+        open_patch_grader(config.grader, sandbox) as grader,
+        closing(in_order(partial(check_task, grader), tasks, config.grader.workers, sandbox)) as results,
     ):
         for number, result in enumerate(results, 1):
             failed += not result.ok
@@ -97,11 +97,15 @@ def make(
     overrides: Overrides = None,
 ) -> None:
     """Make tasks by planting bugs in a Python project that has pytest tests. Run it again to resume."""
-
-    from deepagents_rl.authoring.planted.making import ALL_KINDS, MakeOptions, make_tasks
-    from deepagents_rl.authoring.planted.rewriting import Rewriter
+    from deepagents_rl.authoring.planted.making import (
+        ALL_KINDS,
+        MakeOptions,
+        check_replaceable,
+        make_tasks,
+        write_tasks,
+    )
+    from deepagents_rl.authoring.planted.statements import Rewriter
     from deepagents_rl.authoring.planted.survey import open_project
-    from deepagents_rl.authoring.planted.task_files import check_replaceable, write_tasks
     from deepagents_rl.errors import DarlError, InputError
     from deepagents_rl.grading.patch_grader import open_patch_grader
 
@@ -110,10 +114,10 @@ def make(
         raise InputError("Rewriting statements takes both --base-url and --model.")
     check_replaceable(out)
     rewriter = Rewriter(base_url, model, secrets.get("OPENAI_API_KEY")) if base_url and model else None
-    recipe = MakeOptions(count, seed, hint, rewriter, config.grader.workers, tuple(kind or ALL_KINDS))
+    options = MakeOptions(count, seed, hint, rewriter, config.grader.workers, tuple(kind or ALL_KINDS))
     sandbox = _sandbox(config, secrets, out.resolve(), needed=True)
     project = open_project(repo, sandbox, requirement or (), test_cmd)
-    with open_patch_grader(config.grader, sandbox) as runner, _progress_bar() as bar:
+    with open_patch_grader(config.grader, sandbox) as grader, _progress_bar() as bar:
         row = bar.add_task("", total=count)
 
         def report(kept: int, tried: int) -> None:
@@ -121,7 +125,7 @@ def make(
             if bar.disable and tried % 10 == 0:
                 typer.echo(f"{kept} of {count} tasks, from {tried} bugs tried", err=True)
 
-        made = make_tasks(project, recipe, sandbox, runner, report)
+        made = make_tasks(project, options, sandbox, grader, report)
     dropped = f"Dropped {made.rejected.total()} bugs{_tally(made.rejected)}."
     if not made.tasks:
         raise DarlError(f"No bug in {project.name} made a sound task. {dropped} Its tests must run its own functions.")

@@ -48,11 +48,6 @@ class ParsedTurn(NamedTuple):
         return tuple(attempt.call for attempt in self.attempts if attempt.call)
 
     @property
-    def problems(self) -> tuple[str, ...]:
-        """What to tell the model."""
-        return tuple(attempt.problem for attempt in self.attempts if attempt.problem)
-
-    @property
     def attempted(self) -> bool:
         return bool(self.attempts)
 
