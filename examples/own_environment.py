@@ -1,4 +1,4 @@
-"""An environment and a reward of your own. docs/environments.md has the commands that run them."""
+"""An environment and a reward of your own. docs/extending.md has the commands that run them."""
 
 from contextlib import nullcontext
 

@@ -12,16 +12,23 @@ INTRODUCTION = """\
 
 <!-- Written by scripts/config_reference.py. Change the docstrings in src/deepagents_rl/config/, then run it. -->
 
-Later layers win: defaults, the device's profile, the TOML file, variables, then `--set key=value`. With no file,
-`darl train`, `darl sft` and `darl eval` use [the quick start's](../src/deepagents_rl/quickstart.toml). A
-[recipe](recipes.md)'s name can stand for a file. An unknown key is an error.
-`--set key=` unsets an optional key. Relative paths start at the working directory.
-Variables come from the environment or from the [secrets](kaggle.md).
+A config is a TOML file, and the key `train.steps` is `steps` under `[train]`. A key's value can come from five places.
+Each wins over those before it:
+
+1. the default on this page;
+2. the profile for your device, below;
+3. the config file;
+4. a variable, from the environment or from the [secrets](kaggle.md#secrets-and-settings);
+5. `--set key=value` on the command line. `--set key=` unsets an optional key.
+
+A [recipe](recipes.md)'s name can stand for a config file. With neither, `darl train`, `darl sft` and `darl eval` use
+[the quick start's config](../src/deepagents_rl/quickstart.toml). An unknown key is an error. Relative paths start at
+the working directory.
 """
 PROFILE_NOTE = """\
-`darl train`, `darl sft` and `darl eval` with a local model take these in place of the defaults below. `t4` is any GPU
-of compute capability 7.5, `v100` is 7.0, `a100` is 8.0 or later with at least 36 GB (H100 too), and `l4` the same with
-less. Older GPUs are refused.
+When `darl train`, `darl sft` or `darl eval` loads a model, it picks a profile for the device, and these values replace
+the defaults. `t4` is any GPU of compute capability 7.5, and `v100` is 7.0. `a100` is 8.0 or later with at least 36 GB,
+which includes the H100, and `l4` is the same with less memory. Older GPUs are refused.
 """
 
 
