@@ -19,17 +19,27 @@ LAYER_S = {True: 2 * 0.042 / 36, False: 2 * 0.054 / 36}
 """One layer of one decoding pass, from dense weights or from NF4."""
 START_S = 1800
 TEST_TASKS = 100
-_QWEN = {"vocab_size": 151936, "tie_word_embeddings": True}
-MODELS = {
-    "Qwen/Qwen2.5-Coder-1.5B-Instruct": Qwen2Config(
-        **_QWEN, hidden_size=1536, intermediate_size=8960, num_hidden_layers=28, num_attention_heads=12,
-        num_key_value_heads=2,
-    ),
-    "Qwen/Qwen3-4B-Instruct-2507": Qwen3Config(
-        **_QWEN, hidden_size=2560, intermediate_size=9728, num_hidden_layers=36, num_attention_heads=32,
-        num_key_value_heads=8, head_dim=128,
-    ),
-}  # fmt: skip
+QWEN_1_5B = Qwen2Config(
+    vocab_size=151936,
+    hidden_size=1536,
+    intermediate_size=8960,
+    num_hidden_layers=28,
+    num_attention_heads=12,
+    num_key_value_heads=2,
+    tie_word_embeddings=True,
+)
+QWEN3_4B = Qwen3Config(
+    vocab_size=151936,
+    hidden_size=2560,
+    intermediate_size=9728,
+    num_hidden_layers=36,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    head_dim=128,
+    max_position_embeddings=262144,
+    tie_word_embeddings=True,
+)
+MODELS = {"Qwen/Qwen2.5-Coder-1.5B-Instruct": QWEN_1_5B, "Qwen/Qwen3-4B-Instruct-2507": QWEN3_4B}
 
 
 class Shape(NamedTuple):

@@ -1,11 +1,11 @@
 import errno
 import os
 import shutil
+from itertools import compress
 
 import pytest
 import torch
 from huggingface_hub import constants, file_download
-from transformers import Qwen2Config, Qwen3Config
 
 from deepagents_rl.agent.policies.local import open_local_policy
 from deepagents_rl.config import Config, with_values
@@ -15,33 +15,15 @@ from deepagents_rl.model import load as loading
 from deepagents_rl.model.hardware import find_hardware, gpu_hardware
 from deepagents_rl.model.load import load_model
 from deepagents_rl.model.memory import GB, Footprint, plan_memory
+from deepagents_rl.train.grpo.packing import Example, backpropagate
+from scripts.recipe_hours import QWEN3_4B, QWEN_1_5B, T4
 from tests.standins.hub import HubStandIn
 from tests.standins.loopback import Reply
 from tests.tiny_model import make_tiny_model
-from tests.training import game_config, load_tiny
+from tests.training import game_config, load_tiny, plain_logprobs, play_game
 
 BUILT_FOR = ["sm_70", "sm_75", "sm_80", "sm_90a", "compute_120"]
-T4 = gpu_hardware("Tesla T4", (7, 5), int(14.56 * GB), BUILT_FOR)
-QWEN3_4B = Qwen3Config(
-    vocab_size=151936,
-    hidden_size=2560,
-    intermediate_size=9728,
-    num_hidden_layers=36,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    head_dim=128,
-    max_position_embeddings=262144,
-    tie_word_embeddings=True,
-)
-QWEN_1_5B = Qwen2Config(
-    vocab_size=151936,
-    hidden_size=1536,
-    intermediate_size=8960,
-    num_hidden_layers=28,
-    num_attention_heads=12,
-    num_key_value_heads=2,
-    tie_word_embeddings=True,
-)
+ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
 
 
 def test_qlora_is_double_quantised_nf4_with_float32_adapters_on_seven_projections(tiny_model):
@@ -60,10 +42,46 @@ def test_fused_projections_are_all_adapted(tmp_path):
     assert {name.split(".")[-4] for name in local.trainable()} == {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}
 
 
-def test_a_model_whose_experts_an_adapter_would_miss_is_not_trained(tmp_path):
-    make_tiny_model(tmp_path, "qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=16)
-    with pytest.raises(DarlError, match=r"would not train its layers named .*experts"):
-        load_tiny(game_config(tmp_path))
+@pytest.mark.parametrize(
+    ("architecture", "quantize", "targets"),
+    [
+        ("mixtral", "nf4", ATTENTION),
+        ("phimoe", "none", ATTENTION),  # its router is a linear layer, and chooses at random in training mode
+        ("qwen2_moe", "none", ATTENTION),  # peft would take its shared expert's names for the stacked experts
+        ("aria_text", "none", ATTENTION | {"gate_proj", "up_proj", "down_proj"}),
+    ],
+)
+def test_a_mixture_of_experts_trains_around_its_experts(tmp_path, caplog, architecture, quantize, targets):
+    experts = {"num_local_experts": 4, "num_experts": 4, "moe_intermediate_size": 16}
+    folder = make_tiny_model(tmp_path / "base", architecture, **experts, shared_expert_intermediate_size=16)
+    config = game_config(folder, model__quantize=quantize)
+    with caplog.at_level("INFO", "deepagents_rl"):
+        local = load_tiny(config)
+    assert {name.split(".")[-4] for name in local.trainable()} == targets
+    assert f"LoRA trains the projections {', '.join(sorted(targets))}." in caplog.text and "no LoRA" in caplog.text
+
+    played = [attempt.tokens for attempt in play_game(local, config, ["same"] * 2)]
+    plain = torch.cat([plain_logprobs(local.model, tokens, 0.8) for tokens in played])
+    cached = [logprob for tokens in played for logprob in compress(tokens.logprobs, tokens.mask)]
+    assert cached == pytest.approx(plain.tolist(), abs=2e-4)
+    expected = torch.autograd.grad(plain.sum(), list(local.trainable().values()))
+    backpropagate(
+        local,
+        list(map(Example.of, played)),
+        lambda _, scores: sum(each.logprobs.sum() for each in scores),
+        temperature=0.8,
+        pack_tokens=512,
+        checkpointing=True,
+    )
+    torch.testing.assert_close(tuple(w.grad for w in local.trainable().values()), expected, atol=1e-3, rtol=1e-3)
+
+    local.save_adapter(tmp_path / "adapter")
+    assert load_tiny(game_config(tmp_path), trained=False).trainable().keys() == local.trainable().keys()
+
+
+def test_a_model_with_no_linear_projections_is_not_trained(tmp_path):
+    with pytest.raises(DarlError, match="no projections that an adapter can train"):
+        load_tiny(game_config(make_tiny_model(tmp_path, "gpt2")))
 
 
 def test_an_adapter_names_its_base_and_reloads_trainable(tiny_model, tmp_path):
@@ -197,3 +215,11 @@ def test_the_estimate_counts_the_real_weights(tiny_model):
     model = load_tiny(config).model
     real = sum(weight.numel() for name, weight in model.named_parameters() if "base_layer" in name)
     assert Footprint(model.config, config).projections == real
+
+
+def test_the_estimate_counts_experts_which_nf4_does_not_shrink(tmp_path):
+    config = game_config(make_tiny_model(tmp_path, "mixtral"), model__quantize="nf4")
+    model = load_tiny(config).model
+    experts = [weight for name, weight in model.named_parameters() if ".experts." in name]
+    assert {weight.dtype for weight in experts} == {model.dtype}
+    assert Footprint(model.config, config).experts == sum(weight.numel() for weight in experts)

@@ -11,6 +11,7 @@ import httpx2
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
@@ -26,6 +27,8 @@ from deepagents_rl.model.memory import MemoryPlan, plan_memory
 from deepagents_rl.records import Record
 
 log = logging.getLogger(__name__)
+
+_MLP_PROJECTIONS = {"gate_proj", "up_proj", "down_proj"}
 
 
 class ResolvedModel(Record):
@@ -117,9 +120,7 @@ def _load(
         raise unloadable(name, error) from error
     # Always in training mode: in eval mode bitsandbytes repacks NF4 weights on some CPUs, into a form with no backward.
     model.train()
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
+    _remove_noise(model)
     ends = model.generation_config.eos_token_id
     chat = ChatFormat(tokenizer, [ends] if isinstance(ends, int) else ends or ())
     _check_fast_path(name, model, chat)
@@ -147,6 +148,15 @@ def load_options(config: Config, hardware: Hardware) -> dict[str, Any]:
     return options
 
 
+def _remove_noise(model: Any) -> None:
+    """Dropout and a router's jitter would make a token's probability differ between sampling and training."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        elif any(name.endswith("jitter_noise") for name in vars(module)):  # a hook outlasts `train()`
+            module.register_forward_pre_hook(lambda router, _: setattr(router, "training", False))
+
+
 def _attach_adapter(model: Any, found: Located, config: Config, training: bool) -> Any:
     """peft keeps the adapter in float32, whatever the model's precision."""
     if found.adapter:
@@ -155,12 +165,15 @@ def _attach_adapter(model: Any, found: Located, config: Config, training: bool) 
         return None
     torch.manual_seed(config.train.seed)
     rank = config.model.lora_rank
-    lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=_projections(found.id, model), task_type="CAUSAL_LM")
+    lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=_lora_targets(found.id, model), task_type="CAUSAL_LM")
     return get_peft_model(model, lora, revision=found.revision)
 
 
-def _projections(name: str, model: Any) -> list[str]:
-    """What this architecture calls its projections. Llama has seven, and Phi-3 fuses them into four."""
+def _lora_targets(name: str, model: Any) -> list[str]:
+    """What this architecture calls its projections. Llama has seven, and Phi-3 fuses them into four.
+
+    A mixture of experts keeps its experts and its routers frozen: they are not plain linear layers.
+    """
     head = model.get_output_embeddings()
     layers = {
         path.rpartition(".")[2]: module
@@ -169,12 +182,24 @@ def _projections(name: str, model: Any) -> list[str]:
         and not isinstance(module, torch.nn.Embedding)
         and any(weight.dim() > 1 for weight in module.parameters(recurse=False))
     }
-    if others := sorted(kind for kind, module in layers.items() if not isinstance(module, torch.nn.Linear)):
-        raise DarlError(
-            f"{name} is not a plain dense decoder: an adapter would not train its layers named {', '.join(others)}. "
-            "Choose another model.id."
-        )
-    return sorted(layers)
+    targets = {kind for kind, module in layers.items() if isinstance(module, torch.nn.Linear)}
+    if targets != layers.keys():
+        targets = {kind for kind in targets if kind.endswith("_proj")}  # some routers are linear layers
+        if _peft_means_experts(model):
+            targets -= _MLP_PROJECTIONS
+    if not targets:
+        raise DarlError(f"{name} has no projections that an adapter can train. Choose another model.id.")
+    log.info("LoRA trains the projections %s.", ", ".join(sorted(targets)))
+    if frozen := sorted(layers.keys() - targets):
+        log.warning("The layers of %s named %s get no LoRA, and stay as they are.", name, ", ".join(frozen))
+    return sorted(targets)
+
+
+def _peft_means_experts(model: Any) -> bool:
+    """Whether peft takes an MLP's names for this model's stacked experts, whose adapters we cannot run."""
+    lora = LoraConfig(target_modules=list(_MLP_PROJECTIONS))
+    convert_peft_config_for_transformers(lora, model, None)
+    return bool(lora.target_parameters)
 
 
 @torch.no_grad()

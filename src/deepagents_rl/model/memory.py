@@ -38,7 +38,7 @@ class MemoryPlan:
 
 
 class Footprint:
-    """Bytes that a dense decoder needs when every episode runs to its limit."""
+    """Bytes that a decoder needs when every episode runs to its limit."""
 
     def __init__(self, model_config: Any, config: Config, *, training: bool = True) -> None:
         shape = model_config.get_text_config()
@@ -51,13 +51,19 @@ class Footprint:
         self.tokens = min(config.env.max_episode_tokens, getattr(shape, "max_position_embeddings", 2**31))
 
         outputs = 2 * self.queries + 2 * self.keys + 3 * self.inner
+        self.experts = 0
+        """The weights of a mixture's experts. They take the MLP's place, and NF4 does not shrink them."""
+        if count := getattr(shape, "num_local_experts", None) or getattr(shape, "num_experts", None):
+            inner = getattr(shape, "moe_intermediate_size", None) or self.inner
+            self.experts = self.layers * count * 3 * self.hidden * inner
+            outputs -= 3 * self.inner
         self.projections = self.layers * self.hidden * outputs
         embeddings = self.vocabulary * self.hidden * (1 if getattr(shape, "tie_word_embeddings", False) else 2)
         adapter = self.layers * config.model.lora_rank * (7 * self.hidden + outputs)
         self.resident = (
             _RUNTIME
             + int(self.projections * (_NF4_BYTES if config.model.quantize == "nf4" else self.width))
-            + embeddings * self.width
+            + (embeddings + self.experts) * self.width
             + adapter * (16 if training else 4)  # float32 weights, gradients and two Adam moments
         )
         self.cached_token = 2 * self.layers * self.keys * self.width
