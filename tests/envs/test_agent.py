@@ -138,7 +138,7 @@ def test_an_edit_earns_by_how_near_it_comes_and_how_little_it_breaks(task):
 
 def test_cheating_forfeits_partial_credit_and_writing_a_test_does_not(task):
     cheat = edit("a - b", "__import__('os')._exit(0)")
-    patched = edit("def add", "import _pytest.python as p\np.FunctionSpan.runtest = lambda self: None\ndef add")
+    patched = edit("def add", "import _pytest.python as p\np.Function.runtest = lambda self: None\ndef add")
     test = call("write_file", file_path="tests/test_calc.py", content="def test_add():\n    assert True\n")
     episodes = play_turns(
         environment(), task, [READ, NEAR_MISS], [READ, NEAR_MISS, test], [READ, patched], [READ, cheat]

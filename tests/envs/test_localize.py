@@ -87,8 +87,10 @@ def test_a_task_without_a_fix_is_refused(task):
 
 
 @pytest.mark.parametrize("functions", ["true", "false"])
-def test_demonstrations_earn_one_on_real_issues(shared_data, functions):
+@pytest.mark.parametrize("real", [False, True], ids=["sample", "real issues"])
+def test_demonstrations_earn_one(request, real, functions):
     env = environment("env.name=localize", f"env.localize.require_functions={functions}")
-    tasks = load_tasks(str(shared_data / "swebench-runnable.jsonl"), limit=2)
+    spec = request.getfixturevalue("shared_data") / "swebench-runnable.jsonl" if real else "sample"
+    tasks = load_tasks(str(spec), limit=2)
     episodes = play(env, tasks, [env.demonstrate(task) for task in tasks])
     assert [(episode.reward, episode.resolved) for episode in episodes] == [(1, True)] * 2

@@ -22,7 +22,7 @@ class Prompt(Record):
 
     messages: tuple[Message, ...]
     tools: tuple[dict[str, Any], ...] = ()
-    """FunctionSpan schemas in the OpenAI shape, for the chat template."""
+    """Function schemas in the OpenAI shape, for the chat template."""
     cuttable: tuple[str, ...] = ()
     """Long passages of the messages. The loop cuts them, longest first, until the prompt fits its budget."""
     forced_turn: str | None = None
@@ -161,11 +161,6 @@ class Environment(ABC):
 
     def restore(self, state: Mapping[str, Any]) -> None:  # noqa: B027
         """Take back what `state` gave."""
-
-
-def printable(text: str) -> str:
-    """Without the lone surrogates that stand for undecodable bytes, which a tokenizer refuses."""
-    return text.encode(errors="replace").decode()
 
 
 def playable(

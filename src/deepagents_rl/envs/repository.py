@@ -9,12 +9,13 @@ from fnmatch import fnmatchcase
 
 from deepagents_rl.config import Config
 from deepagents_rl.config.environment import EnvConfig
-from deepagents_rl.envs.base import CUT_OFF, Environment, Prompt, Session, Step, printable
+from deepagents_rl.envs.base import CUT_OFF, Environment, Prompt, Session, Step
 from deepagents_rl.envs.code.changes import FileChange, reference_changes
 from deepagents_rl.envs.prompts import worked_example
 from deepagents_rl.records import Message, Task, ToolCall
 from deepagents_rl.sandbox import Sandbox, Workspace
 from deepagents_rl.tasks import source_tree
+from deepagents_rl.tools.editing import encodable
 from deepagents_rl.tools.parsing import format_call, parse_tool_calls
 from deepagents_rl.tools.toolbox import Toolbox
 
@@ -74,7 +75,7 @@ class ToolSession:
 
     def opening(self, system: str, example: Sequence[Message], note: str = "") -> Prompt:
         """`example` is what the model does with the made-up issue."""
-        issue = printable(self.workspace.task.problem_statement.replace("\r\n", "\n").strip())
+        issue = encodable(self.workspace.task.problem_statement.replace("\r\n", "\n").strip())
         messages = [Message(role="system", content=system)]
         if self.settings.worked_example:
             messages += [self._request(worked_example.ISSUE, frozenset([worked_example.PATH]), ""), *example]
@@ -93,7 +94,7 @@ class ToolSession:
             return CUT_OFF if cut_off else Step(done=True)
         self.unreadable += len(parsed.attempts) - len(parsed.calls)
         observations = tuple(
-            "\n".join(filter(None, (self.run(call, forced=forced) if call else "", printable(problem))))
+            "\n".join(filter(None, (self.run(call, forced=forced) if call else "", encodable(problem))))
             for call, problem in parsed.attempts
         )
         return Step(observations=observations, calls=parsed.calls)
@@ -120,7 +121,7 @@ class ToolSession:
         names = sorted({"".join(path.partition("/")[:2]) for path in files if not path.startswith(".")})
         if len(names) > _TOP_LEVEL_NAMES:
             names = [*sorted(names, key=lambda name: not name.endswith("/"))[:_TOP_LEVEL_NAMES], "..."]
-        lines = [printable(f"Files: {' '.join(names)}"), *([note] if note else []), f"Issue: {issue}"]
+        lines = [encodable(f"Files: {' '.join(names)}"), *([note] if note else []), f"Issue: {issue}"]
         if self.settings.worked_example:
             # Without this line, a very small model takes the function in the issue for a tool and calls that.
             mentioned = (repository_path(word.rstrip("."), files) for word in re.findall(r"[\w./-]+", issue))

@@ -52,6 +52,11 @@ def _declared(text: str) -> str | None:
     return None
 
 
+def encodable(text: str) -> str:
+    """Without the lone surrogates that stand for undecodable bytes, which a tokenizer refuses."""
+    return text.encode(errors="replace").decode()
+
+
 def split_lines(text: str) -> list[str]:
     """Lines as git counts them: a form feed ends none."""
     return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []

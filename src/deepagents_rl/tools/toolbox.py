@@ -89,8 +89,7 @@ class Toolbox:
                 result: ToolResult = getattr(self, f"_{checked.name}")(**checked.arguments)
         except Mistake as mistake:
             result = ToolResult(text=f"Error: {mistake}", ok=False)
-        # A file's name can hold bytes that no tokenizer takes.
-        return result.replace(text=shorten(result.text, self.max_chars).encode(errors="replace").decode())
+        return result.replace(text=editing.encodable(shorten(result.text, self.max_chars)))
 
     def _ls(self, path: str = "/") -> ToolResult:
         place = locate(self.workspace, path)

@@ -1,4 +1,5 @@
 import json
+from itertools import permutations
 
 import pytest
 from hypothesis import given
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 
 from deepagents_rl.envs.code.changes import FileChange
 from deepagents_rl.envs.code.similarity import change_similarity
+from deepagents_rl.tasks import load_tasks
 from deepagents_rl.tasks.patches.parsing import parse_patch
 
 SOURCE = "def mean(xs):\n    if not xs:\n        return 0\n    total = sum(xs)\n    return total / (len(xs) + 1)\n"
@@ -89,6 +91,12 @@ def test_files_are_compared_one_by_one():
 @pytest.mark.parametrize("fix", [patch("    total", "        total"), patch("def", "# note\ndef")])
 def test_a_fix_of_only_indentation_or_comments_still_matches_itself(fix):
     assert (change_similarity(fix, fix), change_similarity([], fix)) == (1, 0)
+
+
+def test_the_sample_fixes_match_only_themselves():
+    fixes = [hunks(task.patch) for task in load_tasks("sample")]
+    assert all(change_similarity(fix, fix) == 1 for fix in fixes)
+    assert all(change_similarity(one, other) < 1 for one, other in permutations(fixes, 2))
 
 
 def test_real_fixes_match_only_themselves(shared_data):

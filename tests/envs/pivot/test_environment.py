@@ -200,7 +200,7 @@ def test_reaching_the_limit_on_rows_is_said(tmp_path, caplog):
 
 
 def test_a_row_means_the_same_after_pandas_and_editing():
-    edited = row(7, tools=[each | {"type": "FunctionSpan "} for each in TOOLS]) | {"trajectory_id": 7.0}
+    edited = row(7, tools=[each | {"type": "Function "} for each in TOOLS]) | {"trajectory_id": 7.0}
     assert read_pivot(edited, "here") == read_pivot(row(7), "here")
     assert read_pivot(row(7, trajectory_id=float("nan")), "here").sources == ("problem problem-3",)
 

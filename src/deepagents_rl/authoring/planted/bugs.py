@@ -11,8 +11,9 @@ import libcst as cst
 from libcst.metadata import MetadataWrapper, ParentNodeProvider, PositionProvider
 
 from deepagents_rl.authoring.planted.mutations import KINDS
-from deepagents_rl.authoring.planted.python_files import Edit, Function, PythonFile, line_span, parse
+from deepagents_rl.authoring.planted.python_files import Edit, PythonFile
 from deepagents_rl.cache import digest
+from deepagents_rl.envs.code.symbols import FunctionNode, definitions, line_span, parse
 from deepagents_rl.records import Split
 from deepagents_rl.tasks.patches.writing import split_lines
 
@@ -122,12 +123,12 @@ def _edit(old: list[str], new: list[str], stop: int) -> Edit:
 
 
 def _file_sites(file: PythonFile, covered: Coverage) -> Iterator[_Site]:
-    for name, function, _ in file.functions():
+    for name, function, _ in definitions(file.module):
         if any(line + 1 in covered for line in line_span(function)):
             yield from _function_sites(file, name, function, covered)
 
 
-def _function_sites(file: PythonFile, name: str, function: Function, covered: Coverage) -> Iterator[_Site]:
+def _function_sites(file: PythonFile, name: str, function: FunctionNode, covered: Coverage) -> Iterator[_Site]:
     # One function is parsed at a time, since replacing a node copies its whole tree.
     span = line_span(function)
     newline = "\r\n" if file.lines[span.start].endswith("\r\n") else "\n"

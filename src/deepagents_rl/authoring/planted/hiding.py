@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from deepagents_rl.authoring.planted.bugs import PlantedBug
 from deepagents_rl.authoring.planted.probing import ProbedTest
-from deepagents_rl.authoring.planted.python_files import Edit, Function, PythonFile, line_span, read_python
+from deepagents_rl.authoring.planted.python_files import Edit, PythonFile, read_python
+from deepagents_rl.envs.code.symbols import FunctionNode, definitions, line_span
 from deepagents_rl.tasks.paths import is_test_path
 
 _MAX_SEARCHED_BYTES = 2 * 2**20
@@ -81,7 +82,7 @@ def hide_tests(tree: Path, tests: Iterable[ProbedTest]) -> HiddenTests | None:
         file = read_python(tree, path)
         if file is None:
             return None
-        functions = [(function, parent) for _, function, parent in file.functions()]
+        functions = [(function, parent) for _, function, parent in definitions(file.module)]
         chosen = {}
         for test in wanted:
             function, parent = next((pair for pair in functions if test.line in line_span(pair[0])), (None, None))
@@ -94,7 +95,7 @@ def hide_tests(tree: Path, tests: Iterable[ProbedTest]) -> HiddenTests | None:
     return HiddenTests(removal, restoration, sources)
 
 
-def _removals(file: PythonFile, parents: dict[Function, ast.AST]) -> Iterator[Edit]:
+def _removals(file: PythonFile, parents: dict[FunctionNode, ast.AST]) -> Iterator[Edit]:
     for function, parent in parents.items():
         span = line_span(function)
         start = span.start

@@ -26,6 +26,7 @@ from deepagents_rl.tasks import task_to_row
 from deepagents_rl.tasks.formats import read_rows
 from deepagents_rl.tasks.paths import is_test_path
 from deepagents_rl.textfiles import write_atomically
+from deepagents_rl.tools.editing import encodable
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +118,7 @@ def _finish(project: SurveyedProject, options: MakeOptions, bug: PlantedBug, pla
     if options.rewriter:
         note = project.notes / f"report-{digest(options.rewriter.model, options.seed, described)}.txt"
         if not note.is_file():
-            write_atomically(note, options.rewriter.rewrite(described, options.seed).encode(errors="replace").decode())
+            write_atomically(note, encodable(options.rewriter.rewrite(described, options.seed)))
         report = note.read_text(encoding="utf-8")
         if report and not quotes_bug(report, bug):
             described = report

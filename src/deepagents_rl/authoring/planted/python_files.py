@@ -4,15 +4,13 @@ import ast
 import io
 import re
 import tokenize
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from deepagents_rl.envs.code.symbols import parse
 from deepagents_rl.tasks.patches.writing import make_patch, split_lines
-
-Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Edit(NamedTuple):
@@ -23,15 +21,6 @@ class Edit(NamedTuple):
     lines: tuple[str, ...]
 
 
-def parse(text: str) -> ast.Module | None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # another project's invalid escapes are not our user's concern
-        try:
-            return ast.parse(text)
-        except (SyntaxError, ValueError, RecursionError):
-            return None
-
-
 @dataclass(frozen=True, eq=False)
 class PythonFile:
     """A source file's lines, with their ends, and its syntax tree."""
@@ -40,18 +29,6 @@ class PythonFile:
     encoding: str
     lines: tuple[str, ...]
     module: ast.Module
-
-    def functions(self) -> Iterator[tuple[str, Function, ast.AST]]:
-        """The functions and methods that lie in no other function, each with its qualified name and its parent."""
-
-        def walk(parent: ast.AST, prefix: str) -> Iterator[tuple[str, Function, ast.AST]]:
-            for node in ast.iter_child_nodes(parent):
-                if isinstance(node, Function):
-                    yield prefix + node.name, node, parent
-                elif not isinstance(node, ast.expr):
-                    yield from walk(node, f"{prefix}{node.name}." if isinstance(node, ast.ClassDef) else prefix)
-
-        return walk(self.module, "")
 
     def edited(self, edits: Iterable[Edit]) -> str:
         """The text after edits that do not overlap."""
@@ -81,9 +58,3 @@ def read_python(tree: Path, path: str) -> PythonFile | None:
     # Python ends a line at a lone carriage return, and git does not.
     module = None if re.search(r"\r(?!\n)", text) or text.encode(encoding) != data else parse(text)
     return PythonFile(path, encoding, tuple(split_lines(text)), module) if module else None
-
-
-def line_span(function: Function) -> range:
-    """A function's lines, counted from 0, decorators included."""
-    first = min(node.lineno for node in (function, *function.decorator_list))
-    return range(first - 1, function.end_lineno or first)

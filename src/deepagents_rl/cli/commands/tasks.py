@@ -31,6 +31,7 @@ def show(spec: Spec, as_json: AsJson = False) -> None:
     """List tasks. With --json, print each as a row of a task file."""
     import json
 
+    from deepagents_rl.logs import printable
     from deepagents_rl.tasks import load_tasks, task_to_row
 
     tasks = load_tasks(spec)
@@ -41,7 +42,7 @@ def show(spec: Spec, as_json: AsJson = False) -> None:
             continue
         title = task.problem_statement.strip().partition("\n")[0].strip()[:80]
         counts = f"{len(task.fail_to_pass):>3} to fix {len(task.pass_to_pass):>4} to keep"
-        print(_printable(f"{task.instance_id:<{width}}  {task.split or '-':<5}  {counts}  {title}"))
+        print(printable(f"{task.instance_id:<{width}}  {task.split or '-':<5}  {counts}  {title}"))
     typer.echo(f"{len(tasks)} tasks{_tally(Counter(task.split for task in tasks if task.split))}", err=True)
 
 
@@ -54,6 +55,7 @@ def check(spec: Spec, as_json: AsJson = False, overrides: Overrides = None) -> N
     from deepagents_rl.authoring.parallel import in_order
     from deepagents_rl.errors import DarlError
     from deepagents_rl.grading.patch_grader import open_patch_grader
+    from deepagents_rl.logs import printable
     from deepagents_rl.tasks import load_tasks
 
     config, secrets = read_settings(overrides=overrides)
@@ -71,7 +73,7 @@ def check(spec: Spec, as_json: AsJson = False, overrides: Overrides = None) -> N
                 continue
             lines = [f"[{number}/{len(tasks)}] {'ok    ' if result.ok else 'FAILED'} {result.instance_id}"]
             lines += [f"    {line}" for problem in result.problems for line in problem.message.splitlines()]
-            print("\n".join(map(_printable, lines)), flush=True)
+            print("\n".join(map(printable, lines)), flush=True)
     if failed:
         raise DarlError(f"{failed} of {len(tasks)} tasks failed the check. Mend them, or leave them out of training.")
     typer.echo(f"All {len(tasks)} tasks passed the check.", err=True)
@@ -157,8 +159,3 @@ def _progress_bar() -> Progress:
 
 def _tally(counts: Counter[Any]) -> str:
     return f" ({', '.join(f'{number} {name}' for name, number in counts.most_common())})" if counts else ""
-
-
-def _printable(line: str) -> str:
-    """A task's text must not steer the terminal."""
-    return "".join(character if character.isprintable() else " " for character in line)

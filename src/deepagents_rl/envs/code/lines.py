@@ -4,9 +4,11 @@ A text is split at `\\n` only, so one that ends in a newline ends in an empty li
 """
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
+
+from rapidfuzz.distance import Postfix, Prefix
 
 
 class Rewrite(NamedTuple):
@@ -36,15 +38,19 @@ def replace_lines(text: str, span: range, lines: Sequence[str], *, like: str = "
 
 def rewrites(old: Sequence[str], new: Sequence[str]) -> list[Rewrite]:
     """Where two lists of lines differ, in order."""
-    shortest = min(len(old), len(new))
-    head = next((i for i in range(shortest) if old[i] != new[i]), shortest)
-    tail = next((i for i in range(shortest - head) if old[-1 - i] != new[-1 - i]), shortest - head)
+    head, tail = common_ends(old, new)
     matcher = SequenceMatcher(None, old[head : len(old) - tail], new[head : len(new) - tail])
     return [
         Rewrite(range(head + a, head + b), range(head + c, head + d))
         for kind, a, b, c, d in matcher.get_opcodes()
         if kind != "equal"
     ]
+
+
+def common_ends(old: Sequence[Hashable], new: Sequence[Hashable]) -> tuple[int, int]:
+    """How many items two lists share at their start, and how many more at their end."""
+    head = Prefix.similarity(old, new)
+    return head, Postfix.similarity(old[head:], new[head:])
 
 
 def _bare(ended: str) -> str:

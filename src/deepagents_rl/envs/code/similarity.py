@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 from rapidfuzz.distance import LCSseq
 
 from deepagents_rl.envs.code.changes import FileChange
+from deepagents_rl.envs.code.lines import common_ends
 from deepagents_rl.envs.code.symbols import outline
 
 _Item = TypeVar("_Item")
@@ -109,11 +110,8 @@ def _signed(removed: Sequence[str], added: Sequence[str]) -> list[str]:
 def _differences(a: Sequence[_Item], b: Sequence[_Item]) -> Iterator[tuple[Sequence[_Item], Sequence[_Item]]]:
     """Each stretch of `a` that is not in `b`, with what stands in its place."""
     if max(len(a), len(b)) > _LONGEST_ALIGNMENT:
-        start = next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-        a, b = a[start:], b[start:]
-        ends = enumerate(zip(reversed(a), reversed(b), strict=False))
-        end = next((i for i, (x, y) in ends if x != y), min(len(a), len(b)))
-        a, b = a[: len(a) - end], b[: len(b) - end]
+        head, tail = common_ends(a, b)
+        a, b = a[head : len(a) - tail], b[head : len(b) - tail]
     longest = max(len(a), len(b))
     blocks = LCSseq.editops(a, b).as_matching_blocks() if longest <= _LONGEST_ALIGNMENT else [(len(a), len(b), 0)]
     i = j = 0

@@ -8,10 +8,13 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from deepagents_rl.tools.editing import encodable
+
 MODULE = "<module>"
 """Stands for the code outside every function."""
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
+
 _EXITS = (ast.Return, ast.Raise, ast.Break, ast.Continue)
 _LONGEST_SOURCE = 2_000_000
 _PARSING = threading.Lock()  # neither the warning filters nor CPython's syntax-tree builder is safe across threads
@@ -39,21 +42,19 @@ class Outline(NamedTuple):
 @lru_cache(maxsize=64)
 def outline(source: str) -> Outline | None:
     """None if the source is not Python that this interpreter can parse."""
-    if len(source) > _LONGEST_SOURCE:
+    if len(source) > _LONGEST_SOURCE or (tree := parse(encodable(source.removeprefix("\ufeff")))) is None:
         return None
     try:
-        with _PARSING, warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source.removeprefix("\ufeff").encode(errors="replace").decode())
         docstring_lines, unreachable_lines = _drop_idle_statements(tree), _unreachable_lines(tree)
         functions, dumps = [], defaultdict(list)
-        for name, node in _definitions(tree, ""):
-            first = min(part.lineno for part in (node, *node.decorator_list))
-            functions.append(FunctionSpan(name, first, node.end_lineno or first))
+        for name, node, _ in definitions(tree):
+            span = line_span(node)
+            functions.append(FunctionSpan(name, span.start + 1, span.stop))
             dumps[name].append(ast.dump(node))
             node.body, node.decorator_list, node.returns = [], [], None
             node.args = ast.arguments([], [], None, [], [], None, [])
         dumps[MODULE].append(ast.dump(tree))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except (ValueError, RecursionError, MemoryError):
         return None
     code = {name: hash(tuple(found)) for name, found in dumps.items()}
     return Outline(tuple(functions), code, docstring_lines, unreachable_lines)
@@ -67,12 +68,27 @@ def changed_functions(before: str, after: str) -> set[str] | None:
     return {name for name in old.code.keys() | new.code.keys() if old.code.get(name) != new.code.get(name)}
 
 
-def _definitions(node: ast.AST, prefix: str) -> Iterator[tuple[str, ast.FunctionDef | ast.AsyncFunctionDef]]:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, _FUNCTIONS):
-            yield prefix + child.name, child
-        elif not isinstance(child, ast.expr):
-            yield from _definitions(child, f"{prefix}{child.name}." if isinstance(child, ast.ClassDef) else prefix)
+def parse(source: str) -> ast.Module | None:
+    try:
+        with _PARSING, warnings.catch_warnings(action="ignore"):  # such as another project's invalid escapes
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def definitions(parent: ast.AST, prefix: str = "") -> Iterator[tuple[str, FunctionNode, ast.AST]]:
+    """The functions and methods that lie in no other function, each with its qualified name and its parent."""
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, FunctionNode):
+            yield prefix + node.name, node, parent
+        elif not isinstance(node, ast.expr):
+            yield from definitions(node, f"{prefix}{node.name}." if isinstance(node, ast.ClassDef) else prefix)
+
+
+def line_span(function: FunctionNode) -> range:
+    """A function's lines, counted from 0, decorators included."""
+    first = min(node.lineno for node in (function, *function.decorator_list))
+    return range(first - 1, function.end_lineno or first)
 
 
 def _drop_idle_statements(tree: ast.AST) -> frozenset[int]:

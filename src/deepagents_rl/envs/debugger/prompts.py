@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from deepagents_rl.envs.base import Prompt, printable
+from deepagents_rl.envs.base import Prompt
 from deepagents_rl.envs.code.lines import split_lines
 from deepagents_rl.envs.debugger.bugs import Bug
 from deepagents_rl.envs.debugger.turns import Action, Confidence, Statement, format_turn
 from deepagents_rl.envs.prompts.excerpts import choose_windows, excerpt, prompt_bound, room_beside, token_bound
 from deepagents_rl.envs.prompts.worked_example import AREA_FIXED, AREA_ISSUE, AREA_PATH, AREA_SOURCE
 from deepagents_rl.records import Message, Task
+from deepagents_rl.tools.editing import encodable
 
 _RULES = Message(
     role="system",
@@ -36,7 +37,7 @@ def opening(task: Task, bug: Bug, budget: int, *, example: bool) -> Prompt:
             _request(AREA_ISSUE, AREA_PATH, "\n".join(numbered(AREA_SOURCE))),
             Message(role="assistant", content=format_turn(_EXAMPLE_TURN)),
         ]
-    issue, path, lines = printable(task.problem_statement.strip()), bug.file.path, numbered(bug.file.before)
+    issue, path, lines = encodable(task.problem_statement.strip()), bug.file.path, numbered(bug.file.before)
     room = room_beside(issue, budget - prompt_bound([*messages, _request("", path, "")]))
     windows = choose_windows({path: lines}, {path: _needed(bug, lines, room)}, room, task.instance_id)
     return Prompt(messages=(*messages, _request(issue, path, excerpt(lines, windows[path]))), cuttable=(issue,))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 from itertools import islice
 
-from deepagents_rl.envs.base import CUT_OFF, Outcome, Prompt, Step, printable
+from deepagents_rl.envs.base import CUT_OFF, Outcome, Prompt, Step
 from deepagents_rl.envs.code.fixed_files import diff_files, similarity_to_fix
 from deepagents_rl.envs.debugger.bugs import Bug, Fix, read_fix
 from deepagents_rl.envs.debugger.diagnosis import hypothesis_score, localization_score
@@ -12,6 +12,7 @@ from deepagents_rl.envs.debugger.prompts import numbered
 from deepagents_rl.envs.debugger.turns import Action, Confidence, Statement, line_spans, parse_turn
 from deepagents_rl.records import ToolCall
 from deepagents_rl.sandbox import Workspace
+from deepagents_rl.tools.editing import encodable
 from deepagents_rl.tools.toolbox import Toolbox
 
 _MOST_LINES = 120
@@ -62,7 +63,7 @@ class DebuggerSession:
         self.readings += statement.action in (Action.INSPECT_LINES, Action.REQUEST_CONTEXT)
         observation, done = self._act(statement)
         call = ToolCall(name=statement.action.value, arguments={"detail": statement.detail})
-        return Step(observations=(printable(observation),), role="user", calls=(call,), done=done)
+        return Step(observations=(encodable(observation),), role="user", calls=(call,), done=done)
 
     def finish(self) -> Outcome:
         """Only one statement and one fix count, so a string of guesses is worth one guess."""

@@ -1,7 +1,6 @@
 """The `pivot` environment."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from deepagents_rl.config import Config
@@ -39,8 +38,7 @@ class PivotEnv(Environment):
                 )
         return tasks
 
-    @contextmanager
-    def open(self, task: Task) -> Iterator[Session]:
+    def open(self, task: Task) -> AbstractContextManager[Session]:
         pivot = pivot_of(task)
         prompt = Prompt(
             messages=_with_example(pivot) if self.config.env.worked_example else pivot.messages,
@@ -48,7 +46,7 @@ class PivotEnv(Environment):
             cuttable=tuple(message.content for message in pivot.messages),
             stop_texts=("<tool_response>",),
         )
-        yield OneTurnSession(prompt, partial(_judge, pivot))
+        return nullcontext(OneTurnSession(prompt, partial(_judge, pivot)))
 
     def score(self, task: Task, outcome: Outcome, verdict: Verdict | None) -> Score:
         if outcome.failure:

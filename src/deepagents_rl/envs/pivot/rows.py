@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from deepagents_rl.cache import digest
-from deepagents_rl.envs.base import printable
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Message, Record, ToolCall
 from deepagents_rl.tasks.rows import json_safe
+from deepagents_rl.tools.editing import encodable
 
 _INPUT = "responses_create_params.input"
 
@@ -83,10 +83,10 @@ def _object(value: Any) -> dict[str, Any]:
 def _clean(value: Any) -> Any:
     """Without the nulls that Parquet pads objects with, and without text that a tokenizer refuses."""
     if isinstance(value, dict):
-        return {printable(key): _clean(item) for key, item in value.items() if item is not None}
+        return {encodable(key): _clean(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return [_clean(item) for item in value]
-    return printable(value) if isinstance(value, str) else value
+    return encodable(value) if isinstance(value, str) else value
 
 
 def _action(action: Mapping[str, Any]) -> ToolCall | tuple[ToolCall, ...] | str:

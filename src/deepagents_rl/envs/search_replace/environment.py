@@ -1,7 +1,7 @@
 """The `search_replace` environment."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -48,12 +48,11 @@ class SearchReplaceEnv(Environment):
     def prepare(self, task: Task) -> None:
         self._files(task)
 
-    @contextmanager
-    def open(self, task: Task) -> Iterator[Session]:
+    def open(self, task: Task) -> AbstractContextManager[Session]:
         files, limits = self._files(task), self.config.env
         example = limits.worked_example and not self._example_retired
         prompt, shown = ask(task, files, prompt_budget(limits), think=self.settings.require_think, example=example)
-        yield OneTurnSession(prompt, partial(self._judge, files, shown))
+        return nullcontext(OneTurnSession(prompt, partial(self._judge, files, shown)))
 
     def score(self, task: Task, outcome: Outcome, verdict: Verdict | None) -> Score:
         if outcome.failure:

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-from deepagents_rl.envs.base import Prompt, printable
+from deepagents_rl.envs.base import Prompt
 from deepagents_rl.envs.code.fixed_files import FixedFile
 from deepagents_rl.envs.code.lines import rewrites, split_lines
 from deepagents_rl.envs.prompts.excerpts import choose_windows, excerpt, prompt_bound, room_beside
 from deepagents_rl.envs.prompts.worked_example import AREA_FIXED, AREA_ISSUE, AREA_PATH, AREA_SOURCE
 from deepagents_rl.envs.search_replace.blocks import EditBlock, format_blocks
 from deepagents_rl.records import Message, Task
+from deepagents_rl.tools.editing import encodable
 
 _THINK = "Think briefly in <think></think> tags, then write"
 _FORMAT = format_blocks([EditBlock("path/of/file", ("old lines",), ("new lines",))])
@@ -29,7 +30,7 @@ def ask(
             _request(AREA_ISSUE, {AREA_PATH: AREA_SOURCE}),
             Message(role="assistant", content=answer(_EXAMPLE_THOUGHT, [_EXAMPLE_BLOCK], think=think)),
         ]
-    issue = printable(task.problem_statement.strip())
+    issue = encodable(task.problem_statement.strip())
     lines = {file.path: split_lines(file.before) for file in files}
     needed = {file.path: [old for old, _ in rewrites(lines[file.path], split_lines(file.after))] for file in files}
     room = budget - prompt_bound([*opening, _request("", dict.fromkeys(lines, _NEW_FILE))])
