@@ -14,6 +14,7 @@ import pytest
 
 from deepagents_rl.agent.evaluation_folder import evaluate_into
 from deepagents_rl.config import load_config
+from deepagents_rl.errors import DarlError
 from deepagents_rl.grading.service.store import open_store
 from deepagents_rl.records import Status
 from deepagents_rl.runs.run import load_run
@@ -76,6 +77,19 @@ def test_a_run_resumes_with_its_optimiser_and_its_waiting_rollout():
     then = json.loads(Path("run/ckpt_eval_step_2.json").read_text())["versus_baseline"]
     assert compared("run@0", "run@2")["reward"] == pytest.approx(then["reward"])
     assert "release" in call("compare", "run@2", "run").err
+
+
+def test_a_waiting_fault_stays_a_fault_and_a_newer_state_is_refused():
+    (saved,) = lines(path := Path("run/resume-3/state.json"))
+    attempt = saved["pending"]["attempts"][0]
+    attempt["episode"] |= {"stop": "fault", "error": "No workspace."}
+    attempt["outcome"] = None
+    path.write_text(json.dumps(saved))
+    fault = checkpoints.read_state(path.parent).pending.attempts[0]
+    assert (fault.stop, fault.error, fault.outcome) == ("fault", "No workspace.", None)
+    path.write_text(json.dumps(saved | {"format_version": 3}))
+    with pytest.raises(DarlError, match="newer deepagents-rl"):
+        checkpoints.read_state(path.parent)
 
 
 def test_a_run_and_an_evaluation_are_reported_and_compared():

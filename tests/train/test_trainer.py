@@ -12,7 +12,10 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
+from deepagents_rl.agent.evaluation_folder import evaluate_into
+from deepagents_rl.agent.policies.local import open_local_policy
 from deepagents_rl.config import load_config, with_values
+from deepagents_rl.envs.base import Score
 from deepagents_rl.errors import DarlError, GraderUnavailable, InputError
 from deepagents_rl.model import attention
 from deepagents_rl.model import load as loading
@@ -118,6 +121,14 @@ def test_the_adapter_changed_and_loads_with_plain_peft(unbroken):
     model = AutoPeftModelForCausalLM.from_pretrained(unbroken[1] / "adapter")
     assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
     assert torch.equal(weights(unbroken[1] / "adapter"), weights(unbroken[1] / "checkpoint-5"))
+
+
+def test_darl_eval_plays_a_checkpoint_as_its_run_did(unbroken, tmp_path):
+    config, run = unbroken
+    adapter = str(run / "checkpoint-5")
+    list(evaluate_into(tmp_path, config, Secrets(), adapter, lambda: open_local_policy(config, adapter), "eval"))
+    in_the_run = [(name, reward) for split, step, name, reward in story(run) if (split, step) == ("eval", 5)]
+    assert [(name, reward) for _, _, name, reward in story(tmp_path)] == in_the_run != []
 
 
 def test_a_run_is_never_overwritten_or_shared(unbroken, settings, tmp_path):
@@ -314,6 +325,18 @@ def test_a_warm_start_is_step_one_and_stages_move_on_by_steps_or_score(settings,
     assert rewards[0] < 0.5 < rewards[1]
     assert [event["metrics"].get("train/stage") for event in events(run, "step")] == [None, 0, 1, 2]
     assert {name[0] for name in shown} == {"t"}
+
+
+class Generous(Vowels):
+    def score(self, task, outcome, verdict):
+        return Score(reward=1.0)
+
+
+def test_a_stages_score_is_taken_in_its_own_environment(settings, tmp_path):
+    config = settings(stages=[{"env": f"{__name__}:Generous", "score": 0.9}], train__steps=1, env__max_turns=1)
+    run = train(config, Secrets(), tmp_path)
+    assert events(run, "eval")[0]["mean_reward_total"] < 0.9
+    assert [event["metrics"]["train/stage"] for event in events(run, "step")] == [1]
 
 
 @pytest.mark.parametrize("like_a_t4", [False, True])

@@ -69,9 +69,8 @@ def open_trainer(config: Config, secrets: Secrets, out: Path | None, *, resume: 
         stack.enter_context(locked(layout.root))
         hub = None
         if config.hub.repo_id:
-            hub = HubStore(
-                config.hub.repo_id, token, config.run.name, layout, secrets, smoke=config.run.mode == "smoke"
-            )
+            smoke = config.run.mode == "smoke"
+            hub = HubStore(config.hub.repo_id, token, config.run.name, layout, secrets, smoke=smoke)
             if resume and hub.restore():
                 log.info("Fetched the state of %s from %s", config.run.name, config.hub.repo_id)
         folder = RunFolder(layout, config.run.name, secrets)
