@@ -61,6 +61,13 @@ def test_every_page_that_the_source_names_exists():
     assert named and [name for name in named if not (ROOT / name).exists()] == []
 
 
+def test_the_architecture_names_every_package_and_only_real_paths():
+    source = ROOT / "src/deepagents_rl"
+    named = {span for span in code(ROOT / "docs/architecture.md") if re.fullmatch(r"[a-z_/]+(/|\.py)", span)}
+    assert [path for path in named if not (source / path).exists() and not (ROOT / path).exists()] == []
+    assert {f"{file.parent.name}/" for file in source.glob("*/__init__.py")} - named == set()
+
+
 @every_page
 def test_every_command_and_flag_exists(page):
     flags = {name: {flag for item in command.params for flag in item.opts} for name, command in commands().items()}
