@@ -14,9 +14,10 @@ from deepagents_rl.grading.executors import choosing
 from deepagents_rl.grading.executors.choosing import Executors
 from deepagents_rl.grading.executors.sandbox import SandboxExecutor
 from deepagents_rl.grading.graders import selection
+from deepagents_rl.grading.patch_grader import open_patch_grader
 from deepagents_rl.records import Task
 from deepagents_rl.sandbox import Sandbox
-from deepagents_rl.tasks import load_tasks, python_env, runtime_of
+from deepagents_rl.tasks import load_tasks, python_env, runtime_of, source_tree
 from deepagents_rl.tasks.patches.writing import make_patch
 from tests.envs.playing import call, environment, play_turns, sandbox
 from tests.tasks.factory import BROKEN, FIXED, HIDDEN_TESTS, commit_files, write_tasks
@@ -131,6 +132,43 @@ def test_execute_is_not_offered_where_nothing_can_run(flask_row):
     with make_env(config, Sandbox(config.sandbox)).open(flask_row.replace(extra={"version": "9.9"})) as session:
         assert "execute" not in str(session.prompt.tools)
         assert "Tests cannot run here" in session.prompt.messages[-1].content
+
+
+NESTED = """\
+from _pytest.twice import double
+
+
+def test_double():
+    assert double(2) == 4
+
+
+def test_nested(testdir):
+    testdir.makepyfile(test_inner="def test_double(): assert False")
+    testdir.runpytest_inprocess().assert_outcomes(failed=1)
+"""
+
+
+def test_an_old_pytest_may_be_the_project_under_test():
+    path, old = "src/_pytest/twice.py", "def double(x):\n    return x\n"
+    release = source_tree(Task(instance_id="release", sdist="pytest==4.5.0"))
+    generated = ("src/_pytest/_version.py", "src/pytest.egg-info/PKG-INFO")
+    as_in_git = "".join(make_patch(name, (release / name).read_text(), None) for name in generated)
+    row = Task(
+        instance_id="pytest-dev__pytest-1",
+        repo="pytest-dev/pytest",
+        base_commit="4.5.0",
+        sdist="pytest==4.5.0",
+        setup_patch=make_patch(path, None, old) + as_in_git,
+        patch=make_patch(path, old, old.replace("return x", "return 2 * x")),
+        test_patch=make_patch("testing/test_twice.py", None, NESTED),
+        fail_to_pass=("testing/test_twice.py::test_double",),
+        pass_to_pass=("testing/test_twice.py::test_nested",),
+        extra={"version": "4.5"},
+    )
+    disarmed = old + "import _pytest.python\n_pytest.python.Function.runtest = lambda self: None\n"
+    with open_patch_grader(load_config().grader, sandbox()) as grader:
+        assert grader.grade(row, make_patch(path, old, old.replace("return x", "return x + x"))).resolved
+        assert "made a test pass that must fail" in grader.grade(row, make_patch(path, old, disarmed)).tampering
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="a kernel's jail needs root on Linux")

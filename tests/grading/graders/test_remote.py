@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from deepagents_rl.errors import GraderUnavailable, InputError
-from deepagents_rl.grading.graders import connection
 from deepagents_rl.grading.graders import remote as client_module
 from deepagents_rl.grading.graders.base import Submission
 from deepagents_rl.grading.service import app
@@ -19,12 +18,6 @@ from deepagents_rl.tasks.patches.applying import MAX_PATCH_BYTES
 from tests.grading.server_process import TOKEN, wait_until
 from tests.grading.service.in_process import OTHER, TASK, Service, client_of, uncached, verdict_on
 from tests.standins.flaky_proxy import HTML, MISHAPS, FlakyProxy
-
-
-@pytest.fixture(autouse=True)
-def quick_resubmission(monkeypatch):
-    monkeypatch.setattr(client_module, "RETRY_AFTER_S", 0.05)
-    monkeypatch.setattr(connection, "FIRST_PAUSE_S", 0.01)
 
 
 @pytest.fixture(scope="module")

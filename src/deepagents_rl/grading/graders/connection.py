@@ -25,7 +25,7 @@ _CONNECT_S = 10.0
 _REPLY_S = 30.0
 _SLOWEST_BYTES_PER_S = 50_000
 _MAX_REPLY_BYTES = 128 * 2**20
-FIRST_PAUSE_S, _MAX_PAUSE_S = 0.2, 20.0
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.2, 20.0
 _SMALLEST_BODY_LIMIT = 64 * 2**10
 """A 413 for less than this comes from a broken tunnel, and must not be scored as an oversize patch."""
 _NGROK_QUOTA = ("725", "727")
@@ -91,7 +91,7 @@ class GraderConnection:
             lambda error: isinstance(error, Outage),
             patience_s=patience_s,
             first_s=FIRST_PAUSE_S,
-            longest_s=_MAX_PAUSE_S,
+            longest_s=LONGEST_PAUSE_S,
             before_pause=warn,
             sleep=self.pause,
         )

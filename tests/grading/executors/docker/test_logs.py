@@ -59,7 +59,3 @@ def test_a_parser_process_that_was_killed_is_replaced():
     child.kill()
     child.wait()
     assert read("pytest", f"PASSED {TEST}").outcomes == {TEST: TestOutcome.PASSED}
-
-
-def test_a_pass_is_read():
-    assert read("pytest", f"PASSED {TEST}").outcomes == {TEST: TestOutcome.PASSED}
