@@ -4,7 +4,6 @@ import asyncio
 import json
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -154,18 +153,13 @@ async def _read(request: Request, kind: type[R]) -> R:
 
 async def _wait(queue: JobQueue, job_ids: Sequence[str], seconds: float) -> list[Job]:
     """The jobs, once all have ended or the time is up. A waiting request holds no thread."""
-    loop, changed = asyncio.get_running_loop(), asyncio.Event()
-    deadline = loop.time() + seconds
-
-    def notify() -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(changed.set)
-
-    with queue.watch(notify):
-        while queue.holds_any(job_ids) and not queue.stopping.is_set() and (left := deadline - loop.time()) > 0:
-            with suppress(TimeoutError):  # each second, since a signal handler sets `stopping` and wakes nobody
-                await asyncio.wait_for(changed.wait(), min(left, 1))
-            changed.clear()
-    if queue.stopping.is_set() and queue.holds_any(job_ids):
+    deadline, waiting = time.monotonic() + seconds, set(map(asyncio.wrap_future, queue.ends_of(job_ids)))
+    try:
+        while waiting and not queue.stopping.is_set() and (left := deadline - time.monotonic()) > 0:
+            _, waiting = await asyncio.wait(waiting, timeout=min(left, 1))  # setting `stopping` wakes nobody
+    finally:
+        for end in waiting:
+            end.cancel()
+    if queue.stopping.is_set() and queue.ends_of(job_ids):
         raise Refused(ErrorCode.UNAVAILABLE, "The grader is stopping. It takes its jobs up when it starts again.")
     return await run_in_threadpool(queue.look, job_ids)

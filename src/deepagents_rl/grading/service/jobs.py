@@ -4,9 +4,9 @@ import logging
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple, Self
 
 from deepagents_rl.errors import DarlError, Fault
@@ -52,13 +52,12 @@ class JobQueue:
         """Once set, no outcome is believed: whatever is stopping us may have killed the tests too."""
         self._pool = ThreadPoolExecutor(workers, "grader")
         self._lock = threading.RLock()
-        self._held: set[str] = set()
+        self._held: dict[str, Future[None]] = {}
         self._running: dict[str, tuple[str, float]] = {}
         self._unsaved: OrderedDict[str, Verdict] = OrderedDict()
         """Faults, and verdicts that the disk refused: there for whoever is waiting, but never a cache."""
         self._recent: deque[Verdict] = deque(maxlen=_RECENT_KEPT)
         self._graded = self._cache_hits = 0
-        self._watchers: list[Callable[[], None]] = []
 
     def __enter__(self) -> Self:
         """Take up the jobs that the last process left."""
@@ -102,18 +101,9 @@ class JobQueue:
         with self._lock:
             return [self._state(job_id, self._verdict(job_id)) for job_id in job_ids]
 
-    def holds_any(self, job_ids: Sequence[str]) -> bool:
-        """Takes no lock, so that the event loop may ask."""
-        return any(job_id in self._held for job_id in job_ids)
-
-    @contextmanager
-    def watch(self, notify: Callable[[], None]) -> Iterator[None]:
-        """Have `notify` called, on a worker's thread, whenever a job ends."""
-        self._watchers.append(notify)
-        try:
-            yield
-        finally:
-            self._watchers.remove(notify)
+    def ends_of(self, job_ids: Sequence[str]) -> list[Future[None]]:
+        """A future for each of these jobs that is still held. Takes no lock, so that the event loop may ask."""
+        return [end for job_id in job_ids if (end := self._held.get(job_id))]
 
     def activity(self) -> Activity:
         with self._lock:
@@ -147,7 +137,8 @@ class JobQueue:
 
     def _start(self, job_id: str) -> None:
         self._unsaved.pop(job_id, None)
-        self._held.add(job_id)
+        self._held[job_id] = Future()
+        self._held[job_id].set_running_or_notify_cancel()  # or a poll that gives up would cancel it
         self._pool.submit(self._work, job_id)
 
     def _work(self, job_id: str) -> None:
@@ -179,11 +170,10 @@ class JobQueue:
                 self._unsaved[job_id] = verdict
                 if len(self._unsaved) > _UNSAVED_KEPT:
                     self._unsaved.popitem(last=False)
-            self._held.remove(job_id)
+            end = self._held.pop(job_id)
             self._running.pop(job_id, None)
             self._recent.append(verdict)
             self._graded += 1
         why = verdict.error or verdict.detail
         logger.info("%s: %s in %.1f s%s", verdict.instance_id, verdict.status, verdict.seconds, why and f" ({why})")
-        for notify in list(self._watchers):
-            notify()
+        end.set_result(None)
