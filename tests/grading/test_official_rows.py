@@ -140,6 +140,11 @@ from _pytest.twice import double
 
 def test_double():
     assert double(2) == 4
+    assert_even(double(3))
+
+
+def assert_even(number):
+    assert number % 2 == 0
 
 
 def test_nested(testdir):
@@ -166,8 +171,12 @@ def test_an_old_pytest_may_be_the_project_under_test():
         extra={"version": "4.5"},
     )
     disarmed = old + "import _pytest.python\n_pytest.python.Function.runtest = lambda self: None\n"
+    rewriter = "src/_pytest/assertion/rewrite.py"
+    text = (release / rewriter).read_text()
+    compiles_otherwise = make_patch(rewriter, text, text.replace('"assert " + explanation', '"check " + explanation'))
     with open_patch_grader(load_config().grader, sandbox()) as grader:
-        assert grader.grade(row, make_patch(path, old, old.replace("return x", "return x + x"))).resolved
+        verdict = grader.grade(row, row.patch + compiles_otherwise)
+        assert compiles_otherwise and (verdict.resolved, verdict.detail) == (True, "")
         assert "made a test pass that must fail" in grader.grade(row, make_patch(path, old, disarmed)).tampering
 
 

@@ -68,7 +68,7 @@ class Observation(Record):
     patch: str = ""
 
 
-class StepResult(Record):
+class TurnResult(Record):
     """The reply to a reset or a step. Only the last one has a reward."""
 
     observation: Observation

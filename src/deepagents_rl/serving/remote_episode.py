@@ -14,7 +14,7 @@ from deepagents_rl.envs.base import Prompt
 from deepagents_rl.envs.setup import EnvSetup
 from deepagents_rl.errors import DarlError, Fault
 from deepagents_rl.records import Episode, Message, Reply, Stop, Task
-from deepagents_rl.serving.protocol import Code, EpisodeState, Observation, RequestError, StepResult, TurnAction
+from deepagents_rl.serving.protocol import Code, EpisodeState, Observation, RequestError, TurnResult, TurnAction
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class RemoteEpisode:
         self._abandoned = False
         self._lock = threading.Lock()
 
-    def act(self, action: TurnAction) -> Future[StepResult]:
+    def act(self, action: TurnAction) -> Future[TurnResult]:
         with self._lock:
             if self.state.done or self._abandoned:
                 raise RequestError(Code.SESSION_ERROR, "The episode is over, or was idle for too long. Call reset.")
@@ -56,7 +56,7 @@ class RemoteEpisode:
         self._actions.put(None)
 
     def play(self, setup: EnvSetup, on_end: Callable[[], object]) -> None:
-        result = StepResult(observation=self._blank().replace(stop=Stop.FAULT), done=True)
+        result = TurnResult(observation=self._blank().replace(stop=Stop.FAULT), done=True)
         try:
             [episode] = run_episodes(setup.env, self, setup.grader, [EpisodeJob(self.task)])
             result = self._last_result(episode)
@@ -83,7 +83,7 @@ class RemoteEpisode:
 
     def reply(self, max_tokens: int) -> Reply:
         with self._lock:
-            self._awaited.set_result(StepResult(observation=self._unsent.replace(max_tokens=max_tokens)))
+            self._awaited.set_result(TurnResult(observation=self._unsent.replace(max_tokens=max_tokens)))
         self._unsent = self._blank()
         try:
             action = self._actions.get(timeout=self.idle_s)
@@ -108,7 +108,7 @@ class RemoteEpisode:
     def _blank(self) -> Observation:
         return Observation(episode_id=self.id, instance_id=self.task.instance_id, messages=())
 
-    def _last_result(self, episode: Episode) -> StepResult:
+    def _last_result(self, episode: Episode) -> TurnResult:
         """The verdict and a fault's cause stay here, as either can name hidden tests or quote the fix."""
         if episode.reward is not None:
             log.info("%s: reward %.3f, %s", episode.instance_id, episode.reward, episode.stop)
@@ -121,11 +121,11 @@ class RemoteEpisode:
             reward_parts=episode.reward_parts,
             patch=episode.patch,
         )
-        return StepResult(observation=observation, reward=episode.reward, done=True)
+        return TurnResult(observation=observation, reward=episode.reward, done=True)
 
 
-def _running_future() -> Future[StepResult]:
+def _running_future() -> Future[TurnResult]:
     """A request that is dropped cancels what it awaits, which a running future refuses."""
-    future: Future[StepResult] = Future()
+    future: Future[TurnResult] = Future()
     future.set_running_or_notify_cancel()
     return future

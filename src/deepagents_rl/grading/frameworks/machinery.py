@@ -19,6 +19,7 @@ class Machinery:
     def __init__(self, project: Project, note: Any) -> None:
         self._project, self._note = project, note
         self._watched = {}  # type: Any
+        self.digest = digest
 
     def watch(self, module: Any) -> None:
         """Remember a module and its classes as they are now."""
@@ -79,7 +80,7 @@ class Machinery:
         ]
         if own:
             origin = "./" + self._file_of(own[-1]) + "#"
-            self._note("helper", label, origin + digest(own))
+            self._note("helper", label, origin + self.digest(own))
             self._note("setting", label, origin + data_digest([(one.__defaults__, one.__kwdefaults__) for one in own]))
         elif checks or callable(value):
             self._note("helper", label, self._project.origin(value) if checks else "")
@@ -105,7 +106,7 @@ class Machinery:
         """What a test runs, and any method of `holders` (its class, its instance) that stands in for a usual one."""
         for layer in layers(function)[-1:]:
             if holds_tests(self._file_of(layer)) or test.startswith(self._file_of(layer) + "::"):
-                self._note("body", test, digest([layer]))
+                self._note("body", test, self.digest([layer]))
         tracers = [self._project.origin(tracer) for tracer in (sys.gettrace(), sys.getprofile()) if tracer]
         members = [name for holder in holders for name in getattr(holder, "__dict__", ())]
         overrides = sorted(name for name in members if name in ("run", "runtest") or name.startswith("assert"))

@@ -1,7 +1,10 @@
 """Telling where a piece of code comes from, and whether it is the same as in another run."""
 
+import inspect
+import linecache
 import os
 from hashlib import sha256
+from tokenize import TokenError
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -83,6 +86,19 @@ def digest(functions: Any) -> str:
         for code in codes_in(function.__code__)
     ]
     return sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def source_digest(functions: Any) -> str:
+    """Of the functions' text."""
+    return data_digest([(function.__code__.co_name, _text_of(function.__code__)) for function in functions])
+
+
+def _text_of(code: CodeType) -> Any:
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    try:
+        return inspect.getblock(lines)
+    except (TokenError, SyntaxError):  # a lambda, within a longer statement
+        return lines[:1]
 
 
 def data_digest(value: Any) -> str:

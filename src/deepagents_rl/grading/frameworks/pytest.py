@@ -4,6 +4,7 @@ import sys
 import unittest
 from typing import Any
 
+from .project import source_digest
 from .recorder import Recorder, scopes_of
 from .rewriting import OBSERVER, compile_observed
 from .unittest import canaries
@@ -58,6 +59,8 @@ class _Plugin:
     def _observe_rewritten_files(self, rewrite: Any) -> None:
         """Add our changes to pytest's own, so that its messages stay as they are and its cache holds both."""
         path_of, read_cached = self._recorder.project.path, rewrite._read_pyc
+        if path_of(rewrite.__file__):  # pytest is the project, so honest patches may compile the tests differently
+            self._recorder.machinery.digest = source_digest
 
         def compile_test(tree: Any, file: str, mode: str, **options: Any) -> Any:
             if self._collected or not path_of(file):
