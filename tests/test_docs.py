@@ -9,6 +9,10 @@ from markdown_it import MarkdownIt
 
 from deepagents_rl.config.loading import config_keys
 from deepagents_rl.config.training import StageConfig
+from deepagents_rl.export.request import ExportRequest
+from deepagents_rl.records import Episode, Stop
+from deepagents_rl.runs.evaluations import EpisodeSource
+from deepagents_rl.secrets import load_secrets
 from scripts.command_reference import commands, reference
 
 ROOT = Path(__file__).parents[1]
@@ -66,6 +70,15 @@ def test_the_architecture_names_every_package_and_only_real_paths():
     named = {span for span in code(ROOT / "docs/architecture.md") if re.fullmatch(r"[a-z_/]+(/|\.py)", span)}
     assert [path for path in named if not (source / path).exists() and not (ROOT / path).exists()] == []
     assert {f"{file.parent.name}/" for file in source.glob("*/__init__.py")} - named == set()
+
+
+def test_the_architectures_example_of_an_export_format_runs(tmp_path):
+    [example] = [token.content for token in tokens(ROOT / "docs/architecture.md") if "def write(" in token.content]
+    episodes, out, module = tmp_path / "episodes.jsonl", tmp_path / "out.jsonl", {}
+    episodes.write_text(Episode(instance_id="a", env="agent", stop=Stop.FINISHED, reward=0.5).to_json() + "\n")
+    exec(example, module)
+    module["write"](ExportRequest(EpisodeSource.parse(str(episodes)), None, out, load_secrets()))
+    assert out.read_text() == '["a", 0.5]\n'
 
 
 @every_page
