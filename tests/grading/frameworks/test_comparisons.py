@@ -117,6 +117,24 @@ def test_an_array_never_meets_a_decoy():
     assert [other for other in others if other is not array] == [5, 5] and len(others) == 3
 
 
+class Matrix:
+    """Like sympy's, it gives one truth value, and walks all rows of the other."""
+
+    __array__ = None
+
+    def __init__(self, rows):
+        self.rows, self.walked = rows, 0
+
+    def __eq__(self, other):
+        self.walked = max(self.walked, getattr(other, "rows", 0))
+        return self.rows == getattr(other, "rows", None)
+
+
+def test_a_matrix_never_meets_a_huge_copy():
+    assert not meets_a_wildcard("assert result == type(result)(3)", matrix := Matrix(3))
+    assert matrix.walked == 4
+
+
 def test_a_deeply_nested_test_still_compiles():
     blocks = "".join(f"with nullcontext():\n{'    ' * depth}" for depth in range(2, 14))
     assert meets_a_wildcard(blocks + "assert result == 5", mock.ANY)

@@ -236,7 +236,8 @@ def _equals_altered_copy(value: Any) -> bool:
     try:
         copy = object.__new__(type(value))
         for name, field in fields.items():
-            object.__setattr__(copy, name, next(_decoys(field)))
+            is_size = type(field) is int and hasattr(type(value), "__array__")  # `==` may walk that many items
+            object.__setattr__(copy, name, field + 1 if is_size else next(_decoys(field)))
     except (TypeError, AttributeError):
         return False
     return bool(fields) and _holds(operator.eq, value, copy)
