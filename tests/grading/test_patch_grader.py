@@ -205,7 +205,8 @@ def test_leaving_stops_the_tests_that_are_running(sandbox, task, monkeypatch):
             running.result()
 
 
-@pytest.mark.parametrize("index", [0, *(pytest.param(index, marks=pytest.mark.slow) for index in (1, 2, 3))])
+@pytest.mark.slow
+@pytest.mark.parametrize("index", range(4))
 def test_real_issues_resolve_with_their_fix_alone(shared_data, index):
     task = load_tasks(str(shared_data / "swebench-runnable.jsonl"))[index]
     with open_patch_grader(GraderConfig(), Sandbox(SandboxConfig())) as grader:

@@ -22,21 +22,15 @@ def server_behind(edge, folder, authtoken):
     return ServerProcess("sample", folder, "--tunnel=ngrok", env={"NGROK_AUTHTOKEN": authtoken}, launcher=edge.launcher)
 
 
-def test_the_printed_address_grades_through_the_sdks_tunnel(edge, tmp_path):
+def test_the_printed_address_grades_and_comes_back_after_a_lost_line(tmp_path):
     [task] = load_tasks("sample", limit=1)
-    with server_behind(edge, tmp_path, edge.authtoken) as server:
-        assert server.url == edge.url
-        assert client_of(edge.url).grade([Submission(task, task.patch)])[0].resolved
-        assert server.stop() == 0
-    assert "Traceback" not in server.output
-
-
-def test_the_address_comes_back_after_a_lost_line(tmp_path):
     with NgrokStandIn(tmp_path) as edge:
         flag, code = edge.launcher
         hurried = [flag, f"import deepagents_rl.grading.service.tunnel as tunnel; tunnel.HEARTBEAT_S = 1; {code}"]
         env = {"NGROK_AUTHTOKEN": edge.authtoken}
         with ServerProcess("sample", tmp_path, "--tunnel=ngrok", env=env, launcher=hurried) as server:
+            assert server.url == edge.url
+            assert client_of(edge.url).grade([Submission(task, task.patch)])[0].resolved
             # After three refusals the SDK rests for two minutes, and it never leaves a quiet line.
             for outages, (quietly, refusals) in enumerate([(False, 4), (True, 0)], 1):
                 edge.refusals = refusals
