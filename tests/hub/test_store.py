@@ -1,7 +1,7 @@
 import json
 import logging
 import shutil
-import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -46,7 +46,7 @@ class Run:
     def __init__(self, hub, root, name="default", token=None, **options):
         self.name, self.layout = name, RunLayout(root)
         secrets = Secrets({"HF_TOKEN": hub.token, "SWE_GRADER_TOKEN": GRADER_TOKEN})
-        self.store = HubStore(REPO, token or hub.token, name, self.layout, secrets, **{"patience_s": 0} | options)
+        self.store = HubStore(REPO, token or hub.token, name, self.layout, secrets, **{"patience_s": 0.2} | options)
 
     def start(self):
         self.layout.root.mkdir(exist_ok=True)
@@ -280,7 +280,7 @@ def test_a_passing_failure_is_retried(hub, tmp_path, monkeypatch, how):
 def test_a_rate_limit_is_waited_out_to_the_second_unless_that_takes_too_long(hub, tmp_path, monkeypatch):
     run = Run(hub, tmp_path / "a", patience_s=hub_repo.PATIENCE_S).start()
     pauses = []
-    monkeypatch.setattr(time, "sleep", pauses.append)
+    monkeypatch.setattr(hub_repo, "retry", partial(hub_repo.retry, sleep=pauses.append))
     hub.fail("/commit/resume", rate_limited(300), times=1)
     run.pause(1)
     hub.fail("/commit/resume", rate_limited(3000))

@@ -117,10 +117,9 @@ def test_an_evaluation_keeps_its_episodes_and_plays_nothing_again():
 
 def test_rewards_of_that_release_are_not_compared_with_new_ones():
     make_tiny_model(Path("model"), **SHAPE, **HEADS)
-    config = load_config(Path("run/config.toml"))
 
     def evaluate(folder):
-        done = call("eval", "run/config.toml", "--model", config.model.id, "--out", folder)
+        done = call("eval", "run/config.toml", "--out", folder)
         assert done.status == 0, done.err
 
     evaluate("new")

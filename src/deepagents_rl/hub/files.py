@@ -18,10 +18,9 @@ _BLOCK = 1 << 23
 
 def run_files(layout: RunLayout) -> list[Path]:
     """The run's small files and logs."""
-    evaluations = layout.root.glob(layout.evaluation(0).name.replace("0", "*"))
     logs = (layout.log, layout.events, layout.episodes, layout.failed_answers)
     configs = (layout.config, *layout.earlier_configs())
-    return [layout.manifest, *configs, layout.resolved_model, layout.smoke_report, *logs, *sorted(evaluations)]
+    return [layout.manifest, *configs, layout.resolved_model, layout.smoke_report, *logs, *layout.evaluations()]
 
 
 def state_files(folder: Path, secrets: Secrets) -> dict[str, Path]:

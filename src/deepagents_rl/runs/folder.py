@@ -90,7 +90,7 @@ class RunFolder:
                     file.seek(size)
                     size += sum(map(len, takewhile(_outlives_rewind, file)))
             os.truncate(path, size)
-        for path in self.layout.root.glob(self.layout.evaluation(0).name.replace("0", "*")):
+        for path in self.layout.evaluations():
             if int(path.stem.rpartition("_")[2]) > step:
                 path.unlink()
 

@@ -72,6 +72,9 @@ class RunLayout:
     def evaluation(self, step: int) -> Path:
         return self.root / f"ckpt_eval_step_{step}.json"
 
+    def evaluations(self) -> list[Path]:
+        return sorted(self.root.glob("ckpt_eval_step_*.json"))
+
     def checkpoint(self, step: int) -> Path:
         """An evaluated adapter with all that resuming needs. It gets this name only once it is whole."""
         return self.root / f"checkpoint-{step}"

@@ -129,7 +129,7 @@ class UploadQueue:
         return True
 
     def _fail(self, cause: str) -> None:
-        if not self._failing:
+        if not (self._failing or self._stopped):
             self._failing = True
             self._report(f"{self._service} is not taking data ({cause}). Training goes on, and sending is retried.")
             self._changed.notify_all()

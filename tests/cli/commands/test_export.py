@@ -128,3 +128,26 @@ def test_bad_input_is_explained_and_changes_nothing(arguments, words, run, monke
 def test_a_plain_episode_file_can_be_exported(tmp_path):
     path = write_lines(tmp_path / "replayed.jsonl", [episode("x", 1)])
     assert export(path, "--format", "sft") == str(tmp_path / "export" / "sft.jsonl")
+
+
+def test_a_new_format_is_one_module_and_one_entry(tmp_path):
+    (tmp_path / "task_ids.py").write_text(
+        "import json\n"
+        "def write(request):\n"
+        "    return request.write_records([json.dumps(e.instance_id) for _, e in request.source.episodes()])\n"
+    )
+    program = (
+        "from deepagents_rl.export.formats import FORMATS, ExportFormat\n"
+        "FORMATS['ids'] = ExportFormat('task_ids', 'identifiers', '.jsonl')\n"
+        "from deepagents_rl.cli.main import main\n"
+        "main()"
+    )
+
+    def darl(*arguments):
+        command = [sys.executable, "-c", program, "export", *arguments]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+
+    run = write_run(tmp_path / "run", held_out(0, 1, n=2))
+    assert "identifiers" in darl("--help")
+    darl("run", "--format", "ids")
+    assert (run / "export" / "ids.jsonl").read_text().split() == ['"eval-0"', '"eval-1"']
