@@ -137,7 +137,7 @@ class ApiClient:
         self.drops_tools = False
         self._is_llama_cpp = self._probed = self._wants_reasoning = False
         self._probing, self._alone = threading.Lock(), threading.Lock()
-        self._turn: AbstractContextManager[object] = nullcontext()
+        self._queue: AbstractContextManager[object] = nullcontext()
 
     def check_drops_tools(self, stopped: threading.Event) -> bool:
         """After a first reply. llama.cpp silently leaves out tools and calls if the model's template has none."""
@@ -167,7 +167,7 @@ class ApiClient:
 
     def _ask(self, request: dict[str, Any], stopped: threading.Event) -> Completion | None:
         body = self._body(request)
-        with self._turn:
+        with self._queue:
             response = self._post(body, stopped)
         self._is_llama_cpp |= "llama.cpp" in response.headers.get("Server", "")
         status = response.status_code
@@ -178,8 +178,8 @@ class ApiClient:
         if status in (200, 400, 422, 500) and _UNPARSABLE_CALL.search(said):  # first, as it may quote the model
             raise UnparsableCall(f"{self.url} could not parse a call of the model's ({said}).")
         if _CROWDED in said:
-            if self._turn is not self._alone:
-                self._turn = self._alone
+            if self._queue is not self._alone:
+                self._queue = self._alone
                 log.warning("The server's context is too small for several episodes, so they now take turns.")
             raise _Outage(f"{status}: {said}")
         if status == 413 or (status in (200, 400, 422, 500) and _CONTEXT_IS_FULL.search(said)):

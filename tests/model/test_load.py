@@ -154,7 +154,7 @@ def test_a_model_folder_that_was_half_copied_is_named(tiny_model, tmp_path, file
 
 def test_an_architecture_that_the_cache_would_run_wrongly_is_refused(tmp_path):
     make_tiny_model(tmp_path, "lfm2", layer_types=["conv", "full_attention"], num_hidden_layers=2)
-    with pytest.raises(DarlError, match="not a plain dense decoder"):
+    with pytest.raises(DarlError, match="not a plain attention decoder"):
         load_model(game_config(tmp_path), find_hardware())
 
 

@@ -1,6 +1,6 @@
 """Running a transformers model on unpadded tokens, with the caller deciding what each token attends to.
 
-The model's own modules do everything else, so any dense decoder that uses transformers' attention interface works.
+The model's own modules do everything else, so any decoder that uses transformers' attention interface works.
 """
 
 from collections.abc import Iterator

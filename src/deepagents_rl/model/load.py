@@ -82,11 +82,11 @@ def load_model(config: Config, hardware: Hardware, token: str | None = None, *, 
     """The model that `config` names, or the first default that loads. `config` is settled for the hardware."""
     transformers.logging.disable_progress_bar()
     if config.model.id:
-        return _load(config.model.id, config, hardware, token, training, "named in model.id", {})
+        return _load(config.model.id, config, hardware, token, training, {})
     rejected: dict[str, str] = {}
     for name in DEFAULT_MODELS:
         try:
-            return _load(name, config, hardware, token, training, "the first default model that loads", rejected)
+            return _load(name, config, hardware, token, training, rejected)
         except DownloadCut:
             raise
         except DarlError as error:
@@ -98,13 +98,7 @@ def load_model(config: Config, hardware: Hardware, token: str | None = None, *, 
 
 
 def _load(
-    name: str,
-    config: Config,
-    hardware: Hardware,
-    token: str | None,
-    training: bool,
-    reason: str,
-    rejected: dict[str, str],
+    name: str, config: Config, hardware: Hardware, token: str | None, training: bool, rejected: dict[str, str]
 ) -> LocalModel:
     found = locate(name, token)
     plan = plan_memory(found.config, config, hardware, training=training)
@@ -131,7 +125,7 @@ def _load(
         quantize=config.model.quantize,
         dtype=config.model.dtype,
         device=hardware.name,
-        reason=reason,
+        reason="named in model.id" if config.model.id else "the first default model that loads",
         rejected=rejected,
     )
     return LocalModel(model, adapter, tokenizer, chat, resolved, plan)
@@ -208,7 +202,7 @@ def _check_fast_path(name: str, model: Any, chat: ChatFormat) -> None:
 
     It also runs each kind of kernel that a rollout uses, so that one which this device lacks fails now.
     """
-    unsupported = DarlError(f"{name} is not a plain dense decoder, so it cannot be run. Choose another model.id.")
+    unsupported = DarlError(f"{name} is not a plain attention decoder, so it cannot be run. Choose another model.id.")
     if set(getattr(model.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise unsupported
     ids = chat.encode("def add(a, b):\n    return a + b\n\n\nassert add(1, 2) == 3\n")
@@ -224,7 +218,7 @@ def _check_fast_path(name: str, model: Any, chat: ChatFormat) -> None:
                 decoded = hidden_states(model, ids[last:], [last], cache.decode([0], [last]))
     except (TypeError, AttributeError, RuntimeError) as error:
         raise DarlError(
-            f"{name} cannot be run on {model.device}: {first_line(error)}. Check that it is a plain dense decoder, "
+            f"{name} cannot be run on {model.device}: {first_line(error)}. Check that it is a plain attention decoder, "
             "and that this build of torch suits the device."
         ) from error
     if not plain.isfinite().all():

@@ -110,10 +110,10 @@ def _announce(config: Config, settings: KernelSettings) -> None:
         for label, key in (("W&B", "WANDB_API_KEY"), ("Langfuse", "LANGFUSE_SECRET_KEY"))
         if key in settings.required
     ]
-    course = [stage.tasks for stage in config.all_stages()]
+    task_specs = [stage.tasks for stage in config.all_stages()]
     log.info(
         "Run '%s' (%s mode) trains %s on %s. Tests run %s. Tracking: %s.",
-        *(config.run.name, config.run.mode, config.model.id or "the default model", ", then ".join(course)),
+        *(config.run.name, config.run.mode, config.model.id or "the default model", ", then ".join(task_specs)),
         "on the home grader" if "SWE_GRADER_TOKEN" in settings.required else "in the kernel",
         " and ".join(trackers) or "the run folder only",
     )

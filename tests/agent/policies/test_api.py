@@ -26,7 +26,8 @@ def quick_retries(monkeypatch):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    task, sandbox = make_task(tmp_path_factory.mktemp("api"), test_cmd=None), Sandbox(Config().sandbox)
+    task = make_task(tmp_path_factory.mktemp("api"), test_cmd=None).replace(fail_to_pass=())  # needs no packages
+    sandbox = Sandbox(Config().sandbox)
 
     def run(server, key=None, model="stand-in", settings=None):
         env = make_env(with_values(Config(), settings or {}), sandbox)

@@ -11,7 +11,7 @@ import torch
 from deepagents_rl.model.attention import hidden_states, logits_of, own_attention
 from deepagents_rl.model.decode.kv_cache import KVCache
 from deepagents_rl.model.decode.sampler import sample
-from deepagents_rl.model.decode.scheduler import Batch, Scheduler
+from deepagents_rl.model.decode.scheduler import DecodeBatch, Scheduler
 from deepagents_rl.model.decode.sequence import Sequence, common_length
 from deepagents_rl.model.projections import merged_weights
 
@@ -41,7 +41,7 @@ class ModelRunner:
             scheduler.accept(batch, self._step(batch))
             batch = self._wait_for(scheduler)
 
-    def _wait_for(self, scheduler: Scheduler) -> Batch | None:
+    def _wait_for(self, scheduler: Scheduler) -> DecodeBatch | None:
         with self._timed("tools"):
             return scheduler.schedule()
 
@@ -54,7 +54,7 @@ class ModelRunner:
         for sequence in sequences:
             sequence.cached = shared
 
-    def _step(self, batch: Batch) -> list[tuple[int, float]]:
+    def _step(self, batch: DecodeBatch) -> list[tuple[int, float]]:
         """The next token of each active sequence, with its log-probability."""
         for sequence, source, target in batch.moves:
             self._cache.copy(source, target, 0, sequence.cached)

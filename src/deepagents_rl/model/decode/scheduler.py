@@ -10,7 +10,7 @@ from deepagents_rl.model.decode.sequence import Sequence
 from deepagents_rl.records import Reply
 
 
-class Batch(NamedTuple):
+class DecodeBatch(NamedTuple):
     """One decoding step, as the scheduler hands it to the model runner."""
 
     slots: list[Sequence]
@@ -63,16 +63,16 @@ class Scheduler:
             self._stopped, self._failure = True, self._failure or failure
             self._changed.notify_all()
 
-    def schedule(self) -> Batch | None:
+    def schedule(self) -> DecodeBatch | None:
         """Block the decoder's thread until there is a step to take. None when there will be no more."""
         with self._changed:
             if not self._wait_until_ready():
                 return None
             moves = self._assign_slots()
             active = {slot: sequence for slot, sequence in enumerate(self._slots) if sequence.waiting}
-            return Batch(list(self._slots), active, moves)
+            return DecodeBatch(list(self._slots), active, moves)
 
-    def accept(self, batch: Batch, sampled: list[tuple[int, float]]) -> None:
+    def accept(self, batch: DecodeBatch, sampled: list[tuple[int, float]]) -> None:
         """Give each active sequence its token and log-probability, and wake those whose turn has ended."""
         with self._changed:
             for sequence, (token, logprob) in zip(batch.active.values(), sampled, strict=True):
