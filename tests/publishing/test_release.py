@@ -142,10 +142,10 @@ def test_bad_input_is_refused_before_anything_is_sent(darl_kaggle, hub, kaggle, 
 def test_the_home_grader_is_required_only_for_tasks_that_need_docker(darl_kaggle, hub):
     Path("secrets.json").write_text(json.dumps({"HF_TOKEN": hub.token, "HF_REPO_ID": "https://huggingface.co/a/b/"}))
     darl_kaggle("push", "run.toml", "--dry-run")
-    for recipe in ("smoke", "localize", "planted-4b"):
+    for recipe in ("smoke", "localize", "planted-4b", "staged"):
         darl_kaggle("push", recipe, "--dry-run")
     with pytest.raises(InputError, match=r"(?s)SWE_GRADER_URL.*SWE_GRADER_TOKEN"):
-        darl_kaggle("push", "--dry-run")
+        darl_kaggle("push", "--set", "grader.runtime=docker", "--dry-run")
 
 
 def test_inputs_past_the_limit_are_refused(darl_kaggle, monkeypatch):
