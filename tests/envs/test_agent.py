@@ -206,7 +206,11 @@ def test_a_turn_cut_off_by_length_ends_only_that_turn(task):
 def test_the_prompt_has_the_top_level_and_the_issue_and_nothing_hidden(task):
     with environment("env.worked_example=false").open(task) as session:
         prompt = session.prompt
-    assert prompt.messages[1].content == f"Files: README.md calc.py pkg/ tests/\nIssue: {task.problem_statement}"
+    assert prompt.messages[1].content.split("\n") == [
+        "Files: README.md calc.py pkg/ tests/",
+        "Run tests with: python -m pytest -q FILE -k NAME",
+        f"Issue: {task.problem_statement}",
+    ]
     assert len(prompt.messages) == 2 and prompt.cuttable == (task.problem_statement,)
     assert [tool["function"]["name"] for tool in prompt.tools] == list(TOOL_NAMES)
 
