@@ -243,14 +243,14 @@ HOOKS = {"toy": adapt}
 GRADE_TOY = """\
 import json, sys
 from deepagents_rl.config import Config
-from deepagents_rl.envs.prompts.running_tests import how_to_test
+from deepagents_rl.envs.agent import _how_to_test
 from deepagents_rl.grading.patch_grader import open_patch_grader
 from deepagents_rl.sandbox import Sandbox
 from deepagents_rl.tasks import load_tasks
 
 [task] = load_tasks("tasks.jsonl")
 with open_patch_grader(Config().grader, Sandbox(Config().sandbox)) as grader:
-    print(json.dumps([how_to_test(task), *(grader.grade(task, patch).status for patch in sys.argv[1:])]))
+    print(json.dumps([_how_to_test(task), *(grader.grade(task, patch).status for patch in sys.argv[1:])]))
 """
 
 
