@@ -140,7 +140,8 @@ def test_a_clear_loss_is_on_a_phones_first_screen(page, tmp_path):
 def test_scores_under_other_rules_are_not_compared_or_joined_and_a_subset_says_so(page, tmp_path):
     shaped, task = {"reward.preset": "shaped", "env.max_turns": 8}, {"reward.preset": "task", "env.max_turns": 8}
     played = {0: shaped, 2: shaped, 4: task, 6: task | {"env.max_turns": 30}}
-    episodes = {step: runs.held_out(step, 3 * step) for step in played}
+    parts = {step: {"clamp" if rules is shaped else "likeness": 0.0} for step, rules in played.items()}
+    episodes = {step: runs.held_out(step, 3 * step, reward_parts=parts[step]) for step in played}
     subset = {"cannot be graded here": 57}
     events = [runs.evaluated(step, episodes[step], rules, left_out=subset) for step, rules in played.items()]
     load(page, write_page([runs.write_run(tmp_path, chain(*episodes.values()), events)]).as_uri())
