@@ -31,7 +31,7 @@ def unbroken(tiny_model, tmp_path_factory):
     tasks = write_game_tasks(folder / "tasks.jsonl", ["a", "flat 1", "flat 2", "flat 3", "b b", "c"])
     config = game_config(tiny_model, tasks, train__steps=9, train__save_every=3, curriculum__sampling="uniform")
     config = with_values(config, {"sft.examples": 4, "sft.batch_size": 3})  # one rank gets none of the last batch
-    (folder / "config.toml").write_text(dump_config(config))
+    (folder / "config.toml").write_text(dump_config(config, only_set=True))
     return folder / "config.toml", config, train(config, Secrets(), folder / "run")
 
 
@@ -122,7 +122,7 @@ def test_a_follower_sees_only_its_own_gpu(monkeypatch, listed, seen):
 @pytest.mark.slow
 def test_an_outside_launcher_runs_a_warm_start_and_grpo_on_two_ranks(unbroken, tmp_path):
     config = with_values(unbroken[1], {"sft.examples": 6, "sft.batch_size": 2, "train.steps": 3})
-    (tmp_path / "two.toml").write_text(dump_config(config))
+    (tmp_path / "two.toml").write_text(dump_config(config, only_set=True))
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [*launcher, "-m", "deepagents_rl", "train", tmp_path / "two.toml", "--out", tmp_path / "run"]
     result = subprocess.run(command, env=os.environ | CHECKOUT, capture_output=True, text=True, timeout=600)
