@@ -14,7 +14,7 @@ from deepagents_rl.envs.base import Prompt
 from deepagents_rl.envs.setup import EnvSetup
 from deepagents_rl.errors import DarlError, Fault
 from deepagents_rl.records import Episode, Message, Reply, Stop, Task
-from deepagents_rl.serving.protocol import Code, EpisodeState, Observation, RequestError, TurnResult, TurnAction
+from deepagents_rl.serving.protocol import Code, EpisodeState, Observation, RequestError, TurnAction, TurnResult
 
 log = logging.getLogger(__name__)
 
