@@ -35,7 +35,7 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = "auto"
     """The precision of computation; `auto` follows the device's profile. Adapters are always float32."""
     lora_rank: PositiveInt = 16
-    """The adapter's rank on every projection. Its alpha is twice this."""
+    """The adapter's rank on every projection outside a mixture's experts. Its alpha is twice this."""
     memory_gb: PositiveFloat | None = None
     """Memory that batch sizes are chosen to fit. Unset: 90% of the GPU, or half of the machine's RAM."""
 
