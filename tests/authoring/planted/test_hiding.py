@@ -7,6 +7,7 @@ from deepagents_rl.authoring.planted.trials import DraftTask, FailedTest
 from deepagents_rl.records import Task
 from deepagents_rl.tasks.patches.applying import apply_patch
 from tests.authoring.planted.test_bugs import bugs_in
+from tests.standins.package_index import tar_gz, zipped
 from tests.tasks.factory import write_files
 
 SOURCE = "def total(price, count, shipping):\n    return price * count + shipping\n"
@@ -59,6 +60,9 @@ def test_failing_tests_leave_and_come_back(tmp_path, newline):
         ("README.md", f"```\n{SOURCE}```", True),
         ("vendor/a.py", SOURCE, True),
         ("__pycache__/a.cpython-311.pyc", b"\0", True),
+        pytest.param("old/a-1.0.whl", zipped({"a.py": SOURCE}), True, id="wheel"),
+        pytest.param("old/a-1.0.tar.gz", tar_gz({"a-1.0/a.py": SOURCE.encode()}), True, id="tar"),
+        pytest.param("data/cut.tar.gz", tar_gz({"b.py": b"x = 1\n"})[:40], False, id="broken archive"),
         ("b.py", "def other():\n    return price * count + shipping\n", False),
         ("tests/test_a.py", "assert total(2, 3, 1) == 7\n", False),
     ],

@@ -2,8 +2,12 @@
 
 import ast
 import re
+import tarfile
 import textwrap
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +18,8 @@ from deepagents_rl.envs.code.symbols import FunctionNode, definitions, line_span
 from deepagents_rl.tasks.paths import is_test_path
 
 _MAX_SEARCHED_BYTES = 2 * 2**20
+_UNREADABLE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OSError, RuntimeError)
+"""What a broken or encrypted archive raises. Test suites keep such archives on purpose."""
 _TELLING_CHARS = 25
 """A shorter line, such as `return None`, is found anywhere and tells nothing."""
 
@@ -22,17 +28,35 @@ def _squeezed(lines: Iterable[str]) -> str:
     return "".join("".join(lines).split())
 
 
+def _contents(file: Path, path: str) -> Iterator[tuple[str, bytes]]:
+    """A file's bytes, and if it is an archive those of the Python files in it."""
+    if file.stat().st_size <= _MAX_SEARCHED_BYTES:
+        yield path, file.read_bytes()
+    with suppress(*_UNREADABLE):
+        if zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as zipped:
+                for info in zipped.infolist():
+                    if info.filename.endswith(".py") and info.file_size <= _MAX_SEARCHED_BYTES:
+                        yield f"{path}/{info.filename}", zipped.read(info)
+        elif ".tar" in file.suffixes or file.suffix == ".tgz":
+            with tarfile.open(file) as tar:
+                for member in tar:
+                    wanted = member.isfile() and member.name.endswith(".py") and member.size <= _MAX_SEARCHED_BYTES
+                    if wanted and (content := tar.extractfile(member)):
+                        yield f"{path}/{member.name}", content.read()
+
+
 class CopyFinder:
-    """Finds the right code of a bug elsewhere in the tree: in a test, the docs, a vendored copy or bytecode."""
+    """Finds a bug's right code elsewhere in the tree: in a test, the docs, a vendored copy, an archive or bytecode."""
 
     def __init__(self, tree: Path) -> None:
         self._texts: dict[str, str] = {}
         self._compiled = {file.name.partition(".")[0] for file in tree.rglob("*.py[co]")}
         for file in tree.rglob("*"):
-            if file.is_file() and not file.is_symlink() and file.stat().st_size <= _MAX_SEARCHED_BYTES:
-                data = file.read_bytes()
-                if b"\0" not in data:
-                    self._texts[file.relative_to(tree).as_posix()] = _squeezed([data.decode(errors="replace")])
+            if file.is_file() and not file.is_symlink():
+                for path, data in _contents(file, file.relative_to(tree).as_posix()):
+                    if b"\0" not in data:
+                        self._texts[path] = _squeezed([data.decode(errors="replace")])
 
     def give_away(self, bug: PlantedBug) -> bool:
         lines = bug.file.lines
