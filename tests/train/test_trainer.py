@@ -361,7 +361,7 @@ def test_smoke_mode_fails_when_the_warm_start_teaches_nothing(settings, tmp_path
 def test_a_run_saved_with_two_of_phi3s_projections_resumes_on_all_four(settings, tmp_path, monkeypatch):
     config = settings(model__id=str(make_tiny_model(tmp_path / "phi3", "phi3")), train__steps=1, eval__limit=1)
     with monkeypatch.context() as patch:
-        patch.setattr(loading, "_projections", lambda *_: ["o_proj", "down_proj"])
+        patch.setattr(loading, "_lora_targets", lambda *_: ["o_proj", "down_proj"])
         layout = RunLayout(train(config, Secrets(), tmp_path / "run"))
     train(with_values(config, {"train.steps": 2}), Secrets(), layout.root, resume=True)
     (before, _), (after, optimizer) = (checkpoints.read_weights(layout.checkpoint(step)) for step in (1, 2))
