@@ -59,7 +59,7 @@ class Shape(NamedTuple):
 
 LOCALIZE = Shape(prompt=1500, turns=4, written=50, observed=400, tools_s=5, grading_s=0)
 PLANTED = Shape(prompt=1500, turns=5, written=60, observed=300, tools_s=10, grading_s=2)
-REAL = Shape(prompt=2000, turns=6, written=80, observed=400, tools_s=10, grading_s=30)
+REAL = Shape(prompt=2000, turns=6, written=80, observed=400, tools_s=10, grading_s=14)
 
 
 def shape_of(env: str, spec: str) -> Shape:
@@ -76,7 +76,6 @@ class Estimate:
         self._forward_s = 2 * Footprint(model, config).projections / FLOPS
         self._training_s = self._forward_s * (3 if self.plan.checkpointing else 2)
         self._pass_s = model.num_hidden_layers * LAYER_S[self.plan.merge]
-        self._overlap = any(shape is REAL for shape, _ in self._stages())
 
     def total(self) -> float:
         config, stages = self.config, self._stages()
@@ -94,11 +93,10 @@ class Estimate:
     def step(self, shape: Shape) -> float:
         """With every refill used, and a backward pass for as many groups as the step first drew."""
         size, groups, refills = self.config.train.group_size, self.config.train.groups_per_step, self._refills
-        rounds = [groups + refills] if self._overlap else [groups, refills]
-        playing = sum(self._rollout(shape, count, size) for count in rounds)
+        playing = sum(self._rollout(shape, count, size) for count in (groups, refills))
         backward = groups * (shape.prompt + size * shape.own_tokens) * self._training_s / GPUS
         grading = (groups + refills) * size * shape.grading_s / GRADER_WORKERS
-        return max(playing + backward, grading) if self._overlap else playing + backward + grading
+        return playing + backward + grading
 
     @property
     def _refills(self) -> int:
