@@ -3,14 +3,21 @@
 from deepagents_rl.model.memory import GB
 from deepagents_rl.model.random_weights import SHAPES
 from deepagents_rl.publishing.estimate import RunEstimate
-from deepagents_rl.publishing.inputs import SWE_BENCH
+from deepagents_rl.publishing.inputs import KNOWN_SIZES
 from deepagents_rl.recipes import load_recipe, recipe_names
-from deepagents_rl.tasks import load_tasks
+from deepagents_rl.tasks import load_tasks, sources_of
+
+MINED = {"mined.jsonl:train": 140}
+"""What `darl tasks mine` makes by default."""
+
+
+def size_of(source: str) -> int:
+    return (KNOWN_SIZES | MINED).get(source) or len(load_tasks(source))
 
 
 def estimate_of(recipe: str) -> RunEstimate:
     config = load_recipe(recipe)
-    sizes = {spec: SWE_BENCH.get(spec) or len(load_tasks(spec)) for spec in config.task_specs()}
+    sizes = {spec: sum(map(size_of, sources_of(spec))) for spec in config.task_specs()}
     return RunEstimate(config, SHAPES[config.model.id or ""], sizes)
 
 

@@ -17,6 +17,8 @@ LITE_TEST = "hf:SWE-bench/SWE-bench_Lite:test"
 APART_FROM_LITE_TEST = {
     "sample:train",
     "ready:train",
+    "ready:train,mined.jsonl:train",
+    "hf:SWE-Gym/SWE-Gym:train",
     "hf:SWE-bench/SWE-bench_Lite:dev",
     "hf:SWE-bench/SWE-bench:dev",
 }
@@ -29,14 +31,16 @@ def stages(config):
     return [*early, (config.env.name, config.tasks.train)]
 
 
-def test_each_of_the_five_comes_for_both_models():
+def test_each_comes_for_two_sizes_of_model():
     models = {name: load_recipe(name).model.id for name in recipe_names()}
-    five = ("smoke", "localize", "planted", "swebench", "staged")
+    on_qwen = ("smoke", "shortlist", "localize", "planted", "swebench", "staged")
     assert models == {
-        **dict.fromkeys(five, "Qwen/Qwen2.5-Coder-1.5B-Instruct"),
-        **{f"{name}-4b": "Qwen/Qwen3-4B-Instruct-2507" for name in five},
+        **dict.fromkeys(on_qwen, "Qwen/Qwen2.5-Coder-1.5B-Instruct"),
+        **{f"{name}-4b": "Qwen/Qwen3-4B-Instruct-2507" for name in on_qwen},
+        "repair": "ricdomolm/mini-coder-1.7b",
+        "repair-4b": "ricdomolm/mini-coder-4b",
     }
-    for name in five:
+    for name in (*on_qwen, "repair"):
         as_a_file = load_config(Path(recipes.__file__).with_name(f"{name}.toml"))
         assert with_values(as_a_file, {"run.name": name}) == load_recipe(name)
 
@@ -73,9 +77,10 @@ def test_the_manual_has_these_estimates_and_a_grader_for_every_recipe():
     assert table() in page
     served = re.findall(r"--tasks (\S+)", page)
     for config in map(load_recipe, recipe_names()):
-        played = [*stages(config), *((config.env.name, spec) for spec in (config.tasks.eval, config.tasks.test))]
-        for spec in (spec for env, spec in played if spec and env != "localize"):
-            assert spec in served or spec.rpartition(":")[0] in served
+        at_home = [spec for env, spec in stages(config) if env != "localize" and spec.startswith("hf:")]
+        if config.grader.send == "all" and config.env.name != "localize":
+            at_home = config.task_specs()
+        assert all(spec in served or spec.rpartition(":")[0] in served for spec in at_home)
 
 
 def test_variables_and_overrides_win_over_a_recipe():

@@ -16,14 +16,19 @@ import pytest
 
 from deepagents_rl.cache import cache_dir
 from deepagents_rl.hub.store import HubStore
+from deepagents_rl.recipes import DEFAULT, load_recipe
 from deepagents_rl.runs.layout import RunLayout
 from deepagents_rl.secrets import Secrets
+from deepagents_rl.tasks.patches.writing import make_patch
 from tests.grading.server_process import ServerProcess
 from tests.publishing.project import GRADER_TOKEN, make_project
 from tests.standins.hub import HubStandIn
+from tests.standins.hub_datasets import HubDatasets
 from tests.standins.kaggle_api import KaggleStandIn
 from tests.standins.langfuse_server import LangfuseStandIn
 from tests.standins.wandb_server import WandbStandIn
+from tests.tasks.factory import commit_files
+from tests.tasks.test_loading import parquet
 from tests.tiny_model import make_tiny_model
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -52,16 +57,21 @@ def succeed(command, cwd, env):
     return done.stdout + done.stderr
 
 
+def clone(folder):
+    for name in ("src", "kaggle"):
+        shutil.copytree(CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("push_to_hf.py", "pyproject.toml", "requirements.lock", "README.md", "LICENSE"):
+        shutil.copy(CHECKOUT / name, folder)
+    return folder
+
+
 class Rehearsal:
     def __init__(self, folder, hub, kaggle, wandb, langfuse):
         self.folder, self.hub, self.kaggle, self.wandb, self.langfuse = folder, hub, kaggle, wandb, langfuse
         hub.add_model("org/tiny", make_tiny_model(folder / "tiny"))
         self.laptop = make_project(folder / "laptop", CONFIG)
         (self.laptop / "variety.py").write_text(REWARD)
-        for name in ("src", "kaggle"):
-            shutil.copytree(CHECKOUT / name, self.laptop / name, ignore=shutil.ignore_patterns("__pycache__"))
-        for name in ("push_to_hf.py", "pyproject.toml", "requirements.lock", "README.md", "LICENSE"):
-            shutil.copy(CHECKOUT / name, self.laptop)
+        clone(self.laptop)
         self.printed = []
 
     def fill_in_secrets(self, grader):
@@ -72,13 +82,13 @@ class Rehearsal:
     def on_laptop(self, *command, **env):
         self.printed.append(succeed(command, self.laptop, self.hub.env | self.kaggle.env(self.folder / "home") | env))
 
-    def run_kernel(self, python=sys.executable, *, install=False):
+    def run_kernel(self, python=sys.executable, *, install=False, **attached):
         """A new machine, with only the script that Kaggle received and the datasets that it names."""
         root = self.folder / f"session-{len(self.kaggle.kernels)}"
         self.kaggle.mount(root)
         (root / "tmp").mkdir()
         (root / "script.py").write_text(self.kaggle.kernels[-1]["text"])
-        env = self.hub.env | {"DARL_KAGGLE_ROOT": str(root), "TMPDIR": str(root / "tmp")}
+        env = self.hub.env | attached | {"DARL_KAGGLE_ROOT": str(root), "TMPDIR": str(root / "tmp")}
         env |= {"HF_HOME": str(root / "tmp" / "hub"), "DARL_CACHE": str(cache_dir()), "CUDA_VISIBLE_DEVICES": ""}
         env |= {} if install else {"DARL_KERNEL_PYTHON": str(python)}
         self.printed.append(succeed([python, root / "script.py"], root / "working", env))
@@ -103,14 +113,18 @@ class Rehearsal:
 
 
 @pytest.fixture
-def rehearsal(tmp_path, monkeypatch):
+def services(tmp_path, monkeypatch):
     with HubStandIn() as hub, KaggleStandIn() as kaggle, WandbStandIn() as wandb, LangfuseStandIn() as langfuse:
         hub.aim(monkeypatch)
         monkeypatch.delenv("WANDB_MODE", raising=False)
-        rehearsal = Rehearsal(tmp_path, hub, kaggle, wandb, langfuse)
-        with ServerProcess(rehearsal.laptop / "tasks.jsonl", tmp_path / "grader", token=GRADER_TOKEN) as grader:
-            rehearsal.fill_in_secrets(grader)
-            yield rehearsal
+        yield Rehearsal(tmp_path, hub, kaggle, wandb, langfuse)
+
+
+@pytest.fixture
+def rehearsal(services, tmp_path):
+    with ServerProcess(services.laptop / "tasks.jsonl", tmp_path / "grader", token=GRADER_TOKEN) as grader:
+        services.fill_in_secrets(grader)
+        yield services
 
 
 @pytest.fixture
@@ -156,6 +170,47 @@ def test_a_run_goes_to_kaggle_outlives_its_kernel_and_comes_back(rehearsal):
     assert run.logged("hf/final_revision")[-1] == (2, "grpo-step-2-final")
     assert run.logged("langfuse/ckpt_trace_id")[-1][1] in rehearsal.langfuse.traces
     rehearsal.assert_no_secret_left_its_place()
+
+
+def publish_issues(datasets, spec, github):
+    """Three rows in SWE-bench's columns, on a repository of their own."""
+    _, name, split = spec.split(":")
+    files = {f"app/{word}.py": f"def {word}_{split}():\n    return 0\n" for word in ("load", "save", "print")}
+    shared = {"repo": f"acme/{split}", "base_commit": commit_files(github / f"{split}.git", files), "version": "1.0"}
+    shared |= {"hints_text": "", "test_patch": "", "FAIL_TO_PASS": ["tests/test_app.py::test"], "PASS_TO_PASS": []}
+    rows = [
+        shared
+        | {"instance_id": f"acme__{split}-{number}", "problem_statement": f"{text.split()[1]} gives nothing"}
+        | {"patch": make_patch(path, text, text.replace("0", "1"))}
+        for number, (path, text) in enumerate(files.items())
+    ]
+    datasets.publish(name, {f"data/{split}-00000-of-00001.parquet": parquet(rows)})
+
+
+def test_a_fresh_clone_with_only_its_secrets_runs_the_default_recipe(services, tmp_path, monkeypatch):
+    recipe, hub = load_recipe(DEFAULT), services.hub
+    services.laptop = clone(tmp_path / "fresh")
+    (services.laptop / "secrets.json").write_text(json.dumps({"HF_TOKEN": hub.token, "HF_REPO_ID": "ada/coder"}))
+    hub.add_model(recipe.model.id, tmp_path / "tiny")
+    mirror = {"COUNT": "1", "KEY_0": f"url.{tmp_path}/github/.insteadOf", "VALUE_0": "https://github.com/acme/"}
+    for name, value in mirror.items():
+        monkeypatch.setenv(f"GIT_CONFIG_{name}", value)
+    small = ("train.steps=2", "train.groups_per_step=1", "train.group_size=2", "env.max_turn_tokens=16")
+    with HubDatasets() as hub.datasets:
+        for spec in recipe.task_specs():
+            publish_issues(hub.datasets, spec, tmp_path / "github")
+        services.on_laptop(sys.executable, "push_to_hf.py", *(f"--set={value}" for value in small))
+        services.on_laptop(Path(sys.executable).with_name("kaggle"), "kernels", "push", "-p", "kaggle")
+        layout = services.run_kernel(HF_TOKEN=hub.token)  # this way, the user attaches it on Kaggle
+
+    events = [json.loads(line) for line in (layout.root / "events.jsonl").read_text().splitlines()]
+    steps = [event for event in events if event["kind"] == "step"]
+    assert [event["step"] for event in steps] == [1, 2] and steps[0]["metrics"]["sft/demonstrations"] == 3
+    final = [event for event in events if event["kind"] == "eval"][-1]
+    assert (final["split"], final["step"], final["episodes"], final["n_faults"]) == ("test", 2, 3, 0)
+    assert {name: versus["resolved_a"] for name, versus in final["versus_trivial"].items()} == {"bm25": 1, "clues": 1}
+    assert events[-1]["status"] == "complete"
+    assert b"From `bm25`, which learns nothing" in hub.repos["ada/coder"].files("main")["README.md"]
 
 
 @pytest.mark.slow

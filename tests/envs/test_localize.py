@@ -1,7 +1,7 @@
 import pytest
 
 from deepagents_rl.demos.scripted import scripted_demonstrations
-from deepagents_rl.envs.localize import named_places
+from deepagents_rl.envs.localize.answers import named_places
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Stop
 from deepagents_rl.tasks import load_tasks
@@ -123,7 +123,7 @@ def test_candidates_follow_the_issue_and_one_turn_needs_no_tools(task):
     [searching] = play_turns(environment(*listed), posed, ["calc.py"])
     [choosing] = play_turns(env := environment(*listed, "env.max_turns=1"), posed, ["calc.py"])
     for episode in (searching, choosing):
-        assert episode.prompt[-1].content.endswith("The files that match it best:\ncalc.py defines add\npkg/one.py")
+        assert episode.prompt[-1].content.endswith("The files that match it best:\n[fits title] calc.py\n[] pkg/one.py")
     assert searching.tools and not choosing.tools and len(choosing.prompt) == 2
 
     beyond = posed.replace(instance_id="beyond", problem_statement="two and three are wrong")

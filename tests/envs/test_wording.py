@@ -6,15 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from deepagents_rl.config import load_config
 from deepagents_rl.envs import make_env
 from deepagents_rl.envs.agent import AgentSession
 from deepagents_rl.envs.shell import ShellSession, last_turn
+from deepagents_rl.recipes import load_recipe
 from deepagents_rl.records import Stop
 from deepagents_rl.tools.parsing.fences import fenced
 from tests.envs.playing import Failing, calc_task, call, environment, play_turns, sandbox
 
-MINI_CODER = Path(__file__).parents[2] / "examples" / "mini-coder.toml"
 SUBMIT = fenced("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT && git add -A && git diff --cached")
 TRICKY = "{{ 7 * 7 }} {% if %} {issue} <b>&</b> $HOME \\1"
 
@@ -25,10 +24,10 @@ def task(tmp_path_factory):
 
 
 def mini_coder(*overrides):
-    return make_env(load_config(MINI_CODER, overrides), sandbox())
+    return make_env(load_recipe("repair", overrides), sandbox())
 
 
-def test_the_mini_coder_example_plays_in_that_models_form(task):
+def test_the_repair_recipe_plays_in_that_models_form(task):
     turns = [
         "THOUGHT: Look.\n\n" + fenced(f"cd /testbed && echo '{TRICKY}' && exit 3"),
         "It is done, I think.",

@@ -102,8 +102,7 @@ def test_a_script_with_no_settings_trains_the_last_push_from_main(darl_kaggle, s
     )
     seen = report(start(HF_REPO_ID="ada/coder"))
     config = load_config(Path(seen["argv"][1]))
-    assert config.run.name == "staged"
-    assert (config.stages[1].train, config.tasks.test) == ("ready:train", "ready:test")
+    assert (config.run.name, config.tasks.train) == ("shortlist-4b", "hf:SWE-Gym/SWE-Gym:train")
 
 
 def test_a_request_to_stop_reaches_the_trainer_whose_failure_fails_the_kernel(darl_kaggle, start):

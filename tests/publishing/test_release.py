@@ -80,21 +80,21 @@ def test_push_to_hf_readies_the_folder_for_the_plain_kaggle_command(project, kag
     assert json.loads(Path("kaggle/kernel-metadata.json").read_text())["dataset_sources"] == ["ada/mine", DATASET]
     subprocess.run([Path(sys.executable).with_name("kaggle"), "kernels", "push", "-p", "kaggle"], check=True)
     assert kaggle.kernels[0]["slug"] == "ada/deepagents-rl" and "id" not in kaggle.kernels[0]
-    assert tomllib.loads(settings()["config"])["run"]["name"] == "staged"
+    assert tomllib.loads(settings()["config"])["run"]["name"] == "shortlist-4b"
 
 
 def test_the_default_run_needs_nothing_prepared_and_gives_way_to_other_tasks(darl_kaggle, hub, kaggle):
     darl_kaggle("push")
-    assert tomllib.loads(settings()["config"])["tasks"]["test"] == "ready:test"
+    assert tomllib.loads(settings()["config"])["tasks"]["test"] == "hf:SWE-bench/SWE-bench_Lite:test"
     darl_kaggle("push", "--set", "tasks.train=tasks.jsonl:train")
-    assert "stages" not in tomllib.loads(settings()["config"])
+    assert "env" not in tomllib.loads(settings()["config"])
     darl_kaggle("status", "staged-4b")
 
 
 def test_too_few_steps_for_the_last_stage_are_pointed_out(darl_kaggle, capsys):
-    darl_kaggle("push", "--dry-run")
+    darl_kaggle("push", "staged", "--dry-run")
     assert "never reaches" not in capsys.readouterr().err
-    darl_kaggle("push", "--set", "train.steps=10", "--dry-run")
+    darl_kaggle("push", "staged", "--set", "train.steps=10", "--dry-run")
     assert "train.steps=10 never reaches" in capsys.readouterr().err
 
 
@@ -102,8 +102,8 @@ def test_a_dry_run_says_on_one_screen_what_the_run_costs_and_changes_nothing(dar
     darl_kaggle("push", "--dry-run")
     shown = "".join(capsys.readouterr())
     assert len(shown.splitlines()) < 20
-    assert "1210 tasks from ready:train, in agent" in shown and "32 of 300 tasks" in shown
-    assert f"about {estimate_of('staged').total() / 3600:.1f} of the week's 30" in shown
+    assert "2438 tasks from hf:SWE-Gym/SWE-Gym:train, in localize" in shown and "No tests run" in shown
+    assert f"about {estimate_of('shortlist-4b').total() / 3600:.1f} of the week's 30" in shown
     assert "GB on each T4" in shown and "points or more in the share of tasks.test" in shown
     darl_kaggle("push", "run.toml", "--dry-run", "--files")
     assert "deepagents_rl/__main__.py" in capsys.readouterr().out
@@ -165,7 +165,7 @@ def test_the_home_grader_is_required_only_for_tasks_that_need_docker(darl_kaggle
     for recipe in ("smoke", "localize", "planted-4b", "staged"):
         darl_kaggle("push", recipe, "--dry-run")
     with pytest.raises(InputError, match=r"(?s)SWE_GRADER_URL.*SWE_GRADER_TOKEN"):
-        darl_kaggle("push", "--set", "grader.runtime=docker", "--dry-run")
+        darl_kaggle("push", "staged", "--set", "grader.runtime=docker", "--dry-run")
 
 
 def test_inputs_past_the_limit_are_refused(darl_kaggle, monkeypatch):

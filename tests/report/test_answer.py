@@ -149,7 +149,9 @@ def test_an_overlay_says_which_run_is_better_or_why_it_cannot(a, b, headline, no
 )
 def test_a_gain_is_held_to_the_method_that_learns_nothing(blind, tone, ending, tmp_path):
     after = held_out(5, 12)
-    event = evaluated(5, after).replace(trivial="blind", versus_trivial=compare(held_out(0, blind), after))
+    against = {"bm25": compare(held_out(0, 1), after), "blind": compare(held_out(0, blind), after)}
+    event = evaluated(5, after).replace(versus_trivial=against)
     found, headline, _ = answer(tmp_path, held_out(0, 2) + after, [evaluated(0, held_out(0, 2)), event])
     assert found == tone and headline.endswith(ending)
-    assert "Against blind, which learns nothing" in render([tmp_path]).partition('<section id="curves">')[0]
+    first_screen = render([tmp_path]).partition('<section id="curves">')[0]
+    assert all(f"Against {name}, which learns nothing" in first_screen for name in against)

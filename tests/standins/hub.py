@@ -75,6 +75,8 @@ def rate_limited(seconds_left):
 class HubStandIn(LoopbackServer):
     def __init__(self, token="hf_standInWriteToken0123456789", read_token="hf_standInReadToken0123456789"):
         super().__init__()
+        self.datasets = None
+        """A running `HubDatasets`, to be served at this address too."""
         self.token, self.read_token = token, read_token
         self.repos = {}
         self.object_format = "sha1"
@@ -126,6 +128,12 @@ class HubStandIn(LoopbackServer):
         kept = "".join(f"&{name}={values[0]}" for name, values in request.query.items() if name != "cursor")
         link = {"Link": f'<{self.url}{request.path}?cursor={start + PAGE}{kept}>; rel="next"'}
         return Reply(items[start : start + PAGE], headers=link if start + PAGE < len(items) else {})
+
+    @route("GET", "(?:/api)?/datasets/.+")
+    def dataset(self, request):
+        if self.datasets is None:
+            raise Refused(401, "Repository not found", {"X-Error-Code": "RepoNotFound"})
+        return self.datasets._dispatch(request)
 
     @route("POST", "/api/repos/create")
     def create_repo(self, request):

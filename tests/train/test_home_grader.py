@@ -9,6 +9,8 @@ import torch
 from deepagents_rl.agent.policies.local import LocalPolicy
 from deepagents_rl.config import Config, with_values
 from deepagents_rl.envs import make_env
+from deepagents_rl.errors import DarlError, Unrunnable
+from deepagents_rl.grading.graders import selection
 from deepagents_rl.model.decode.sampler import Sampler
 from deepagents_rl.records import ToolCall
 from deepagents_rl.sandbox import Sandbox
@@ -91,3 +93,32 @@ def test_the_verdicts_and_the_adapter_are_those_of_local_grading(tiny_model, tmp
     }
     assert all(e["stop"] != "fault" for e in lines(home / "episodes.jsonl"))
     assert torch.equal(weights(home / "adapter"), weights(here / "adapter"))
+
+
+def test_only_the_stage_that_needs_the_home_grader_waits_for_it(tiny_model, tmp_path, monkeypatch):
+    def needs_trial(grader, task):
+        if task.instance_id == "compiled":
+            raise Unrunnable(task.instance_id, "its tests need Docker")
+        return False
+
+    monkeypatch.setattr(selection, "needs_trial", needs_trial)
+    monkeypatch.setattr(LocalPolicy, "sampler", scripted_sampler)
+    splits = {"easy": "dev", "plain": "train", "compiled": "train", "held": "eval"}
+    rows = [make_task(tmp_path / name, instance_id=name, split=split) for name, split in splits.items()]
+    tasks = write_tasks(tmp_path / "tasks.jsonl", rows)
+    with ServerProcess(f"{tasks}:train", tmp_path / "server") as server:
+        server.kill()
+        values = {"grader.url": server.url, "grader.send": "needed", "grader.patience_s": 1}
+        values |= {"train.steps": 2, "train.group_size": 3, "train.groups_per_step": 2, "train.overlap_grading": False}
+        values |= {"env.max_turn_tokens": 3000, "env.max_episode_tokens": 8000, "env.max_prompt_tokens": 2500}
+        values |= {"env.name": "agent", "stages": [{"train": f"{tasks}:dev", "steps": 1}]}
+        config = with_values(game_config(tiny_model, tasks), values)
+        secrets, out = Secrets({"SWE_GRADER_TOKEN": server.token}), tmp_path / "run"
+        with pytest.raises(DarlError, match=r"does not answer.*The state after step 1 is saved"):
+            train(config, secrets, out)
+        server.start()
+        train(with_values(config, {"grader.patience_s": 60}), secrets, out, resume=True)
+        assert "compiled" in server.output and "plain" not in server.output
+
+    resolved = {(e["step"], e["instance_id"]) for e in lines(out / "episodes.jsonl") if e["resolved"]}
+    assert resolved == {(0, "held"), (1, "easy"), (2, "plain"), (2, "compiled"), (2, "held")}

@@ -93,7 +93,8 @@ def home_grader(config: Config, secrets: Secrets) -> None:
     if config.grader.url:
         checks = _TaskChecks(config, secrets, Sandbox(config.sandbox, protected_files(config, secrets)))
         checks.tasks()
-        checks.grader()
+        if checks.for_home():
+            checks.grader()
 
 
 def hub(config: Config, secrets: Secrets) -> _Result:
@@ -185,10 +186,12 @@ class _TaskChecks:
     def __init__(self, config: Config, secrets: Secrets, sandbox: Sandbox) -> None:
         self._config, self._secrets, self._sandbox = config, secrets, sandbox
         self._tested: dict[str, Task] = {}
+        self._trained: set[str] = set()
 
     def tasks(self) -> _Result:
         sets = preview_tasks(self._config, self._sandbox)
         self._tested = {task.instance_id: task for found in sets if found.needs_grader for task in found.tasks}
+        self._trained = {task.instance_id for found in sets if not found.is_held_out for task in found.tasks}
         counts = (
             f"{key}: {len(tasks)}{' or more' * (len(tasks) == HUB_ROWS)} in {spec}" for key, spec, _, tasks in sets
         )
@@ -211,18 +214,26 @@ class _TaskChecks:
             )
         return _Result("ok", "The tasks' images are linux/amd64, like this machine.")
 
+    def for_home(self) -> list[Task]:
+        """The tasks that a run may ask the home grader about."""
+        settings, tasks = self._config.grader, list(self._tested.values())
+        if settings.send == "needed":
+            tasks = [task for task in tasks if task.instance_id in self._trained and not task.test_cmd]
+        return tasks if settings.url else []
+
     def grader(self) -> _Result:
         """Grades one reference fix, since a grader that answers may still be unable to run tests."""
         if not self._tested:
             return _Result("skip", "No task that was loaded needs tests.")
-        settings = self._config.grader
-        settings = settings.model_copy(update={"patience_s": min(settings.patience_s, _GRADER_PATIENCE_S)})
+        settings, tasks = self._config.grader, self.for_home() or list(self._tested.values())
+        changes = {"url": settings.url if self.for_home() else None, "send": "all"}
+        settings = settings.model_copy(update=changes | {"patience_s": min(settings.patience_s, _GRADER_PATIENCE_S)})
         where = settings.url or "this machine"
         with open_grader(settings, self._sandbox, self._secrets.get("SWE_GRADER_TOKEN")) as grader:
-            ready = grader.ready(list(self._tested.values()))
+            ready = grader.ready(tasks)
             if not ready:
                 raise DarlError(f"No task is ready on {where}. Start the grader with --prefetch, and let it finish.")
-            detail = f"{len(ready)} of {len(self._tested)} tasks are ready on {where}."
+            detail = f"{len(ready)} of {len(tasks)} tasks are ready on {where}."
             if (task := next((task for task in ready if task.patch), None)) is None:
                 return _Result("warn", f"{detail} None has a reference fix to try it with.")
             (verdict,) = grader.grade([Submission(task, task.patch)])

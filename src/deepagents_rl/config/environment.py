@@ -71,7 +71,7 @@ class LocalizeConfig(PromptTemplates):
     require_functions: bool = False
     """Ask for `path::function`. Otherwise classes and functions count only in an answer that names some."""
     candidates: NonNegativeInt = 0
-    """List this many of BM25's best files after the issue. With `env.max_turns = 1` the model then gets no tools."""
+    """List this many of BM25's best files, with clues, after the issue. With `env.max_turns = 1` there are no tools."""
 
 
 class EnvConfig(Section):
@@ -109,6 +109,11 @@ class EnvConfig(Section):
     pivot: PivotConfig = PivotConfig()
     options: dict[str, Any] = {}
     """Free-form settings for your own environment."""
+
+    @property
+    def only_chooses(self) -> bool:
+        """Whether a model in `localize` has the candidates, and no turn to spend on a search of its own."""
+        return bool(self.localize.candidates) and self.max_turns == 1
 
 
 class RewardConfig(Section):

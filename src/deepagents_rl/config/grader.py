@@ -12,6 +12,8 @@ class GraderConfig(Section):
 
     url: str | None = None
     """The home grader's address. Without it, patches are graded on this machine."""
+    send: Literal["all", "needed"] = "all"
+    """What the home grader gets: every patch, or only those of the tasks that this machine cannot grade."""
     runtime: Literal["auto", "sandbox", "docker"] = "auto"
     """Where an official SWE-bench row's tests run. `auto` takes Docker if an engine answers, and else the sandbox."""
     patience_s: NonNegativeFloat = 900

@@ -131,7 +131,7 @@ class EvalConfig(Section):
     samples: PositiveInt = 1
     """Tries at each task in `darl eval`. One is greedy; more are sampled at `train.temperature`, for pass@k."""
     baselines: bool = True
-    """A run also plays `bm25` or `blind` on its held-out tasks, where one fits, and compares the model with it."""
+    """A run also plays `bm25`, `clues` or `blind` on its held-out tasks, where they fit, to compare the model with."""
 
     def played(self, tasks: int) -> int:
         """How many of so many tasks `limit` leaves."""

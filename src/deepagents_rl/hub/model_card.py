@@ -115,11 +115,8 @@ def _results(baseline: Evaluated | None, latest: Evaluated) -> str:
     lines.append(_row(latest))
     if latest.step and (result := describe(comparison) if comparison else latest.not_compared):
         lines += ["", result]
-    if latest.versus_trivial:
-        lines += [
-            "",
-            f"From `{latest.trivial}`, which learns nothing, to this model: {describe(latest.versus_trivial)}",
-        ]
+    for name, against in latest.versus_trivial.items():
+        lines += ["", f"From `{name}`, which learns nothing, to this model: {describe(against)}"]
     return "\n".join(lines)
 
 

@@ -28,6 +28,8 @@ SHAPES = {
         Qwen3Config, 36, 2560, 9728, 32, 8, head_dim=128, max_position_embeddings=2**18
     ),
 }
+SHAPES["ricdomolm/mini-coder-1.7b"] = SHAPES["Qwen/Qwen3-1.7B"]
+SHAPES["ricdomolm/mini-coder-4b"] = SHAPES["Qwen/Qwen3-4B-Instruct-2507"]
 SMALL_SHAPE = model_shape(Qwen2Config, 2, 64, 128, 4, 2, vocab_size=512, max_position_embeddings=512)
 
 _CHAT_TEMPLATE = (

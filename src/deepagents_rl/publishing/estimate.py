@@ -23,6 +23,8 @@ START_S = 1800
 PILOT_S = 1800
 BLIND_TRY_S = 0.25
 """A test run of a second, on each of four cores."""
+SEARCH_S = 2
+"""To check out one task's commit and rank its files."""
 
 
 class MeanEpisode(NamedTuple):
@@ -40,13 +42,10 @@ class MeanEpisode(NamedTuple):
         return self.turns * (self.written + self.observed)
 
 
+CHOOSE = MeanEpisode(prompt=1200, turns=1, written=25, observed=0, tools_s=0, grading_s=0)
 LOCALIZE = MeanEpisode(prompt=1500, turns=4, written=50, observed=400, tools_s=5, grading_s=0)
 PLANTED = MeanEpisode(prompt=1500, turns=8, written=60, observed=300, tools_s=10, grading_s=2)
 REAL = MeanEpisode(prompt=2000, turns=14, written=80, observed=400, tools_s=10, grading_s=14)
-
-
-def shape_of(env: str, spec: str) -> MeanEpisode:
-    return LOCALIZE if env == "localize" else REAL if spec.startswith("hf:") else PLANTED
 
 
 class RunEstimate:
@@ -77,7 +76,7 @@ class RunEstimate:
         evaluating = max(least, training * EVALUATION_SHARE / (1 - EVALUATION_SHARE))
         testing = 2 * self._evaluation(test, self.sizes[test]) if (test := config.tasks.test) else 0
         blind = self._blind(config.tasks.eval, self._evaluated) + (self._blind(test, self.sizes[test]) if test else 0)
-        return START_S + training + evaluating + testing + blind
+        return START_S + training + evaluating + testing + blind + self._searching()
 
     def step(self, shape: MeanEpisode) -> float:
         """With every refill used, and a backward pass for as many groups as the step first drew."""
@@ -87,6 +86,19 @@ class RunEstimate:
         grading = (groups + refills) * size * shape.grading_s / GRADER_WORKERS
         return playing + backward + grading
 
+    def _shape(self, env: str, spec: str) -> MeanEpisode:
+        if env == "localize":
+            return CHOOSE if self.config.env.only_chooses else LOCALIZE
+        return REAL if spec.startswith("hf:") else PLANTED
+
+    def _searching(self) -> float:
+        """Once for each task that is met, while the GPUs wait."""
+        config = self.config
+        if config.env.name != "localize" or not config.env.localize.candidates:
+            return 0.0
+        drawn = min(config.sft.examples + self.steps * config.train.groups_per_step, self.sizes[config.tasks.train])
+        return SEARCH_S * (drawn + self._evaluated + (self.sizes[config.tasks.test] if config.tasks.test else 0))
+
     @property
     def _refills(self) -> int:
         return self.config.curriculum.refills
@@ -94,10 +106,10 @@ class RunEstimate:
     def _stages(self) -> list[tuple[MeanEpisode, int]]:
         config = self.config
         early = [
-            (shape_of(stage.env, stage.tasks), stage.ends.steps or 0) for stage in config.all_stages() if stage.ends
+            (self._shape(stage.env, stage.tasks), stage.ends.steps or 0) for stage in config.all_stages() if stage.ends
         ]
         left = max(self.steps - bool(config.sft.examples) - sum(steps for _, steps in early), 0)
-        return [*early, (shape_of(config.env.name, config.tasks.train), left)]
+        return [*early, (self._shape(config.env.name, config.tasks.train), left)]
 
     def _rollout(self, shape: MeanEpisode, tasks: int, size: int) -> float:
         slots = min(self.plan.batch_size, self.plan.cache_blocks * BLOCK / (shape.prompt / size + shape.own_tokens))
@@ -108,9 +120,9 @@ class RunEstimate:
 
     def _blind(self, spec: str, tasks: int) -> float:
         """The baseline for planted bugs, if it never finds the fix."""
-        plays = self.config.eval.baselines and shape_of(self.config.env.name, spec) is PLANTED
+        plays = self.config.eval.baselines and self._shape(self.config.env.name, spec) is PLANTED
         return plays * tasks * (self.config.env.max_turns * BLIND_TRY_S + PLANTED.grading_s / GRADER_WORKERS)
 
     def _evaluation(self, spec: str, tasks: int) -> float:
-        shape = shape_of(self.config.env.name, spec)
+        shape = self._shape(self.config.env.name, spec)
         return self._rollout(shape, tasks, 1) + tasks * shape.grading_s / GRADER_WORKERS

@@ -25,7 +25,9 @@ SWE_BENCH = {
     "hf:SWE-bench/SWE-bench_Lite:test": 300,
     "hf:SWE-bench/SWE-bench:dev": 225,
 }
-"""The recipes' datasets and their sizes. They are known without reading them: most of their rows run in the sandbox."""
+"""Datasets of which most rows run in the sandbox, and their sizes."""
+KNOWN_SIZES = SWE_BENCH | {"hf:SWE-Gym/SWE-Gym:train": 2438}
+"""The recipes' datasets, which a push need not read."""
 
 
 class TaskSet(NamedTuple):
@@ -37,9 +39,13 @@ class TaskSet(NamedTuple):
     tasks: list[Task]
 
     @property
+    def is_held_out(self) -> bool:
+        return self.key in _HELD_OUT
+
+    @property
     def size(self) -> int:
-        """Of a preview that left `SWE_BENCH` unread. Any other dataset on the Hub counts as at most `HUB_ROWS`."""
-        return len(self.tasks) + sum(SWE_BENCH.get(source, 0) for source in sources_of(self.spec))
+        """Of a preview that left `KNOWN_SIZES` unread. Any other dataset on the Hub counts as at most `HUB_ROWS`."""
+        return len(self.tasks) + sum(KNOWN_SIZES.get(source, 0) for source in sources_of(self.spec))
 
 
 def preview_tasks(config: Config, sandbox: Sandbox, unread: Collection[str] = ()) -> list[TaskSet]:
@@ -59,7 +65,7 @@ def preview_tasks(config: Config, sandbox: Sandbox, unread: Collection[str] = ()
             read = [source for source in sources_of(spec) if source not in unread]
             tasks = [task for one in read for task in env.load_tasks(one, None if spec_path(one) else HUB_ROWS)]
             sets.append(TaskSet(key, spec, env.needs_grader, tasks))
-    held_out = {found.key: found.tasks for found in sets if found.key in _HELD_OUT}
+    held_out = {found.key: found.tasks for found in sets if found.is_held_out}
     for found in sets:
         if found.key not in held_out:
             check_disjoint({found.key: found.tasks, **held_out})

@@ -13,7 +13,7 @@ from deepagents_rl.hub.repo import HubRepo
 from deepagents_rl.publishing import shipped
 from deepagents_rl.publishing.bundle import build_bundle, refuse_secrets, upload_bundle
 from deepagents_rl.publishing.forecast import forecast
-from deepagents_rl.publishing.inputs import SWE_BENCH, needs_home_grader, pack_inputs, preview_tasks
+from deepagents_rl.publishing.inputs import KNOWN_SIZES, needs_home_grader, pack_inputs, preview_tasks
 from deepagents_rl.publishing.kaggle_account import KaggleAccount
 from deepagents_rl.publishing.kernel import (
     SCRIPT,
@@ -43,7 +43,7 @@ class Release:
 
 def prepare(config: Config, secrets: Secrets, overrides: Sequence[str] = ()) -> Release:
     required = ["HF_TOKEN", *needed_secrets(config, secrets)]
-    given, sets = config, preview_tasks(config, Sandbox(config.sandbox), unread=SWE_BENCH)
+    given, sets = config, preview_tasks(config, Sandbox(config.sandbox), unread=KNOWN_SIZES)
     if needs_home_grader(config, sets) and not config.grader.url:
         required += ["SWE_GRADER_URL", "SWE_GRADER_TOKEN"]
     secrets.require(required if config.hub.repo_id else ["HF_REPO_ID", *required])
@@ -70,7 +70,7 @@ def prepare(config: Config, secrets: Secrets, overrides: Sequence[str] = ()) -> 
     refuse_secrets({SCRIPT: render_script(settings).encode()}, secrets)
     carried = {name: value for name in (*settings.required, *WANDB_SETTINGS) if (value := secrets.get(name))}
     lines = forecast(given, sets, secrets.get("HF_TOKEN"))
-    _announce(config, settings)
+    _announce(config, settings, runs_tests=any(found.needs_grader for found in sets))
     return Release(files, settings, carried, lines)
 
 
@@ -110,17 +110,20 @@ def kernel_id(config: Config, username: str | None = None) -> str:
     return kernel if "/" in kernel else f"{username or KaggleAccount().username}/{kernel}"
 
 
-def _announce(config: Config, settings: KernelSettings) -> None:
+def _announce(config: Config, settings: KernelSettings, *, runs_tests: bool) -> None:
     trackers = [
         label
         for label, key in (("W&B", "WANDB_API_KEY"), ("Langfuse", "LANGFUSE_SECRET_KEY"))
         if key in settings.required
     ]
     task_specs = [stage.tasks for stage in config.all_stages()]
+    where = "in the kernel"
+    if "SWE_GRADER_TOKEN" in settings.required:
+        where = "on the home grader" if config.grader.send == "all" else "in the kernel, or else on the home grader"
     log.info(
-        "Run '%s' (%s mode) trains %s on %s. Tests run %s. Tracking: %s.",
+        "Run '%s' (%s mode) trains %s on %s. %s. Tracking: %s.",
         *(config.run.name, config.run.mode, config.model.id or "the default model", ", then ".join(task_specs)),
-        "on the home grader" if "SWE_GRADER_TOKEN" in settings.required else "in the kernel",
+        f"Tests run {where}" if runs_tests else "No tests run",
         " and ".join(trackers) or "the run folder only",
     )
     early = bool(config.sft.examples) + sum(stage.steps or 0 for stage in config.stages if stage.score is None)

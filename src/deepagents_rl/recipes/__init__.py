@@ -1,6 +1,6 @@
 """Ready runs for one Kaggle kernel. docs/recipes.md describes them.
 
-`NAME.toml` is a plain config for the 1.5B model. `NAME-4b` is that config under `4b.toml`'s changes.
+`NAME.toml` is a plain config for a model of under 2B weights. `NAME-4b` is that config under `4b.toml`'s changes.
 """
 
 import tomllib
@@ -11,7 +11,7 @@ from typing import Any
 from deepagents_rl.config import Config, load_config, with_values
 from deepagents_rl.errors import InputError
 
-DEFAULT = "staged"
+DEFAULT = "shortlist-4b"
 
 _FOLDER = Path(__file__).parent
 _LARGE = "4b"

@@ -27,8 +27,8 @@ class Answer:
     """The evaluation that the headline rests on."""
     others: tuple[tuple[str, Contrast], ...] = ()
     """The further comparisons that bear on the headline, each with the words that say which it is."""
-    trivial: tuple[str, Comparison] | None = None
-    """The method that learns nothing, and the headline's model against it."""
+    trivial: tuple[tuple[str, Comparison], ...] = ()
+    """The methods that learn nothing, each with the headline's model against it."""
 
     @property
     def caveats(self) -> Sequence[str]:
@@ -82,17 +82,17 @@ def find_answer(run: Run) -> Answer:
     others = tuple(_others(run, main))
     tone, headline = _headline(main, comparison, others)
     trivial = _trivial(run, chosen)
-    if trivial and tone == "better" and direction(trivial[1]) != "better":
-        beside = "worse than" if direction(trivial[1]) == "worse" else "not clearly better than"
+    if tone == "better" and (unbeaten := {direction(against) for _, against in trivial} - {"better"}):
+        beside = "worse than" if "worse" in unbeaten else "not clearly better than"
         tone, headline = "mixed", f"{headline}, but {beside} a method that learns nothing"
     return Answer(tone, headline, (_basis(run, main, comparison.n), *notes), chosen, others, trivial)
 
 
-def _trivial(run: Run, evaluation: Evaluation) -> tuple[str, Comparison] | None:
+def _trivial(run: Run, evaluation: Evaluation) -> tuple[tuple[str, Comparison], ...]:
     for event in reversed(run.of_kind(Evaluated)):
         if (event.split, event.step) == (evaluation.split, evaluation.step):
-            return (event.trivial, event.versus_trivial) if event.trivial and event.versus_trivial else None
-    return None
+            return tuple(event.versus_trivial.items())
+    return ()
 
 
 def _others(run: Run, main: Contrast) -> Iterator[tuple[str, Contrast]]:

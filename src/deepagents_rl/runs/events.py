@@ -75,9 +75,8 @@ class Evaluated(_Event):
     versus_baseline: Comparison | None = None
     not_compared: str | None = None
     """Why a step after 0 has no `versus_baseline`."""
-    trivial: str | None = None
-    """The method that learns nothing, `bm25` or `blind`, if one fits these tasks."""
-    versus_trivial: Comparison | None = None
+    versus_trivial: dict[str, Comparison] = {}
+    """Against each method that learns nothing and fits these tasks, such as `bm25` or `blind`."""
     revision: str | None = None
     """The Hub revision that this checkpoint is about to get."""
     seconds: float = 0.0

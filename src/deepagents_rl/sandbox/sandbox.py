@@ -85,15 +85,18 @@ class Sandbox:
         """How commands are confined, or why they cannot be and what to do about it."""
         return self._chosen()[1]
 
-    @contextmanager
-    def workspace(self, task: Task) -> Iterator[Workspace]:
-        """A private copy of the task's repository, with its bug planted."""
-        tier = self._chosen()[0]
+    def baseline(self, task: Task) -> Baseline:
+        """The task's repository with its bug planted, for reading only."""
         generated = runtime.generated if (runtime := runtime_of(task)) else ""
         try:
-            baseline = make_baseline(source_tree(task), task.setup_patch + generated, self.protected_in(task))
+            return make_baseline(source_tree(task), task.setup_patch + generated, self.protected_in(task))
         except PatchError as error:
             raise InputError(f"Task {task.instance_id}: setup_patch does not apply to its source ({error}).") from error
+
+    @contextmanager
+    def workspace(self, task: Task) -> Iterator[Workspace]:
+        """A private copy of the baseline."""
+        tier, baseline = self._chosen()[0], self.baseline(task)
         with ExitStack() as stack:
             try:
                 slot = stack.enter_context(_lease(baseline, tier))

@@ -68,8 +68,7 @@ class Workspace:
 
     def original(self, path: str) -> bytes | None:
         """A file as it was at the start."""
-        blob = self._slot.baseline.blob(path)
-        return blob.data if blob else None
+        return self._slot.baseline.read(path)
 
     def files(self) -> list[str]:
         """The files and symlinks that are there now, sorted, without litter, environments and build folders."""

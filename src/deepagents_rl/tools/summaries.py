@@ -86,6 +86,11 @@ def defined_name(line: str) -> str | None:
     return found["name"] if found else None
 
 
+def defined_names(text: str) -> list[str]:
+    """Of each line that looks like the start of a class or a function."""
+    return [found["name"] for found in re.finditer(rf"(?m)^{_DEFINITION}", text)]
+
+
 def outline(text: str, room: int, issue: str) -> str:
     """The definitions, in about `room` characters. Empty if there is none.
 

@@ -1,11 +1,11 @@
-"""What a run's model is held to: its own evaluation at step 0, and a method that learns nothing."""
+"""What a run's model is held to: its own evaluation at step 0, and methods that learn nothing."""
 
 import hashlib
 import logging
 from collections.abc import Sequence
 from functools import partial
 
-from deepagents_rl.agent.baselines import baseline_policy, fitting_baseline
+from deepagents_rl.agent.baselines import baseline_policy, fitting_baselines
 from deepagents_rl.agent.evaluate import Evaluator, HeldOutSplit
 from deepagents_rl.agent.loop import play
 from deepagents_rl.model.load import LocalModel
@@ -44,17 +44,18 @@ def compared(state: RunState, event: Evaluated, episodes: Sequence[Episode]) -> 
 def with_trivial(
     state: RunState, evaluator: Evaluator, event: Evaluated, episodes: Sequence[Episode]
 ) -> tuple[RunState, Evaluated]:
-    """Compare with the method that fits the tasks. It plays them once, and again if a resume drops its results."""
+    """Compare with the methods that fit the tasks. Each plays them once, and again if a resume drops its results."""
     env, split = evaluator.env, evaluator.split
-    if not (name := env.config.eval.baselines and fitting_baseline(env, evaluator.tasks)):
-        return state, event
-    if split not in state.trivial:
-        log.info("Playing tasks.%s with %s, which learns nothing.", split, name)
-        _, played = evaluator.evaluate(partial(play, env, baseline_policy(name, env)), 0)
-        state = state.replace(trivial=state.trivial | {split: tuple(map(TaskResult.of, played))})
-    if comparison := compare(state.trivial[split], episodes):
-        log.info("Against %s: %s", name, describe(comparison))
-    return state, event.replace(trivial=name, versus_trivial=comparison)
+    results, comparisons = dict(state.trivial.get(split, {})), {}
+    for name in fitting_baselines(env, evaluator.tasks) if env.config.eval.baselines else ():
+        if name not in results:
+            log.info("Playing tasks.%s with %s, which learns nothing.", split, name)
+            _, played = evaluator.evaluate(partial(play, env, baseline_policy(name, env)), 0)
+            results[name] = tuple(map(TaskResult.of, played))
+        if comparison := compare(results[name], episodes):
+            log.info("Against %s: %s", name, describe(comparison))
+            comparisons[name] = comparison
+    return state.replace(trivial=state.trivial | {split: results}), event.replace(versus_trivial=comparisons)
 
 
 def outdated_splits(state: RunState, plan: TrainingPlan) -> list[HeldOutSplit]:

@@ -2,10 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 from pathlib import PurePath
 from typing import Any
 
@@ -18,6 +18,7 @@ from deepagents_rl.envs import make_env
 from deepagents_rl.envs.base import Environment
 from deepagents_rl.errors import DarlError, InputError
 from deepagents_rl.grading.graders.base import Grader
+from deepagents_rl.grading.graders.split import SplitGrader
 from deepagents_rl.records import Task
 from deepagents_rl.runs.conditions import Conditions
 from deepagents_rl.runs.scores.stats import detectable_gain
@@ -44,6 +45,13 @@ class TrainingStage:
     """None for the last stage."""
     name: str = "tasks.train"
     """For messages."""
+    more: Callable[[], Sequence[Task]] = list
+    """The tasks that the home grader adds."""
+
+    @cached_property
+    def drawn_from(self) -> Mapping[str, Task]:
+        """First needed when the stage begins, so that no earlier one waits for the home grader."""
+        return {**self.tasks, **{task.instance_id: task for task in self.more()}}
 
 
 @dataclass(frozen=True)
@@ -94,7 +102,10 @@ def load_plan(
         tasks = load(env, spec)
         check_disjoint({name: tasks, **named})
         ready = gradable(env, grader, tasks, name)
-        stages.append(TrainingStage(env, {task.instance_id: task for task in ready}, ends, name))
+        stage = TrainingStage(env, {task.instance_id: task for task in ready}, ends, name)
+        if isinstance(grader, SplitGrader):
+            stage = replace(stage, more=partial(grader.add, [t for t in tasks if t.instance_id not in stage.tasks]))
+        stages.append(stage)
         contents[f"the tasks in {name}"] = _content(tasks, ready)
     held_out = {split: _held_out(main, grader, split, tasks, secrets, resumed) for split, tasks in loaded.items()}
 

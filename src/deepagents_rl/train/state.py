@@ -82,8 +82,8 @@ class RunState(Record):
     """Step 0's held-out results, by split."""
     conditions: dict[str, Conditions] = {}
     """What they were played under."""
-    trivial: dict[str, tuple[TaskResult, ...]] = {}
-    """The results of the method that learns nothing, for each split that has one."""
+    trivial: dict[str, dict[str, tuple[TaskResult, ...]]] = {}
+    """For each split, the results of the methods that learn nothing."""
     scores: dict[int, float] = {}
     """Each checkpoint's mean held-out reward."""
     score_breaks: tuple[int, ...] = ()

@@ -81,21 +81,21 @@ class GrpoStep:
 
     def _still_known(self, rollout: Rollout) -> bool:
         """A resumed run may have lost a task, for example if the grader has set it aside."""
-        tasks = self.plan.stages[rollout.stage].tasks
+        tasks = self.plan.stages[rollout.stage].drawn_from
         sizes = Counter(attempt.group for attempt in rollout.attempts).values()
         known = all(attempt.instance_id in tasks for attempt in rollout.attempts)
         return known and set(sizes) == {self.config.train.group_size}
 
     def _play(self, state: RunState, number: int, count: int, first_group: int = 0) -> tuple[Rollout, RunState]:
         stage, train = self.plan.stages[state.stage], self.config.train
-        allowed = [name for name, task in stage.tasks.items() if stage.env.admits(task, number - 1)]
+        allowed = [name for name, task in stage.drawn_from.items() if stage.env.admits(task, number - 1)]
         if not allowed:
             raise InputError(f"The {stage.env.name} environment admits no training task at step {number}.")
         draw = f"{number}/{first_group}"
         drawn, curriculum = state.curriculum.draw(allowed, count, self.config.curriculum, train.seed, draw)
         jobs = [
             EpisodeJob(
-                stage.tasks[name], seed_of(train.seed, number, group, n), train.temperature, train.top_p, group, n
+                stage.drawn_from[name], seed_of(train.seed, number, group, n), train.temperature, train.top_p, group, n
             )
             for group, name in enumerate(drawn, first_group)
             for n in range(train.group_size)
@@ -106,7 +106,7 @@ class GrpoStep:
 
     def _grade(self, rollout: Rollout) -> Future[list[Episode]]:
         stage = self.plan.stages[rollout.stage]
-        tasks = [stage.tasks[attempt.instance_id] for attempt in rollout.attempts]
+        tasks = [stage.drawn_from[attempt.instance_id] for attempt in rollout.attempts]
         return in_background(lambda: score(stage.env, self.grader, tasks, rollout.attempts), "grading")
 
     def _collect(

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from deepagents_rl.agent.baselines import baseline_policy, fitting_baseline
+from deepagents_rl.agent.baselines import baseline_policy, fitting_baselines
 from deepagents_rl.agent.loop import run_episodes
 from deepagents_rl.agent.policy import EpisodeJob
 from deepagents_rl.errors import InputError
@@ -55,11 +55,20 @@ def test_bm25_names_the_best_source_file(task):
         assert episode.turns[0].text == answer and episode.resolved == (answer == "calc.py")
 
 
+def test_clues_overrules_the_search_for_a_file_with_more_clues(task):
+    posed = task.replace(problem_statement="calc.py is wrong\n\nif big and x > 0: big is ignored, and big is lost")
+    listed = ("env.name=localize", "env.localize.candidates=3")
+    assert [played(name, posed, *listed).turns[0].text for name in ("bm25", "clues")] == ["pkg/scale.py", "calc.py"]
+
+
 def test_each_baseline_fits_its_own_tasks(task):
     planted = load_tasks("sample:eval")
-    assert fitting_baseline(environment(), planted) == "blind"
-    assert fitting_baseline(environment(), [*planted, task]) is None
-    assert fitting_baseline(environment("env.name=localize"), [task]) == "bm25"
+    assert fitting_baselines(environment(), planted) == ["blind"]
+    assert fitting_baselines(environment(), [*planted, task]) == []
+    assert fitting_baselines(environment("env.name=localize"), [task]) == ["bm25"]
+    assert fitting_baselines(environment("env.name=localize", "env.localize.candidates=3"), [task]) == ["bm25", "clues"]
+    with pytest.raises(InputError, match="clues for localize with"):
+        baseline_policy("clues", environment("env.name=localize"))
     with pytest.raises(InputError, match="bm25 is for localize"):
         baseline_policy("bm25", environment())
 

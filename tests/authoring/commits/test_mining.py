@@ -12,7 +12,8 @@ from deepagents_rl.authoring.checking import check_task
 from deepagents_rl.cache import cache_dir
 from deepagents_rl.cli.main import build_app
 from deepagents_rl.config import Config
-from deepagents_rl.envs.localize import LocalizeEnv, files_to_change
+from deepagents_rl.envs.localize import LocalizeEnv
+from deepagents_rl.envs.localize.answers import files_to_change
 from deepagents_rl.errors import DarlError, InputError
 from deepagents_rl.tasks import load_tasks
 from deepagents_rl.tasks.git import git

@@ -1,4 +1,4 @@
-from deepagents_rl.envs.code.ranking import rank_files
+from deepagents_rl.envs.code.ranking import FileSearch
 
 FILES = {
     "shop/cart.py": b"class Cart:\n    def total(self):\n        return sum(self.prices)\n",
@@ -11,20 +11,16 @@ FILES = {
 
 
 def ranked(issue, count=9, files=FILES):
-    return [str(found) for found in rank_files(issue, files, files.get, count)]
+    return FileSearch(issue, files, files.get).best(count)
 
 
 def test_words_inside_names_match_and_tests_and_documents_are_left_out():
     assert ranked("the sales tax is wrong") == [
         "shop/taxes.py",
-        "shop/long.py defines tax",
+        "shop/long.py",
         "shop/cart.py",
         "shop/latin.py",
     ]
-
-
-def test_a_file_is_shown_with_the_definitions_that_the_issue_mentions_the_rarest_first():
-    assert ranked("total is wrong after addSalesTax", 1) == ["shop/taxes.py defines addSalesTax, total"]
 
 
 def test_a_repository_with_no_source_or_no_match_still_gives_an_answer():

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from deepagents_rl.agent.baselines.blind import blind_turns
-from deepagents_rl.agent.baselines.bm25 import bm25_turns
+from deepagents_rl.agent.baselines.searching import bm25_turns, clues_turns
 from deepagents_rl.agent.policies.scripted import ReactivePolicy
 from deepagents_rl.envs.agent import AgentEnv
 from deepagents_rl.envs.base import Environment
@@ -15,16 +15,18 @@ from deepagents_rl.records import Task
 def baseline_policy(name: str, env: Environment) -> ReactivePolicy:
     if name == "bm25" and isinstance(env, LocalizeEnv):
         return ReactivePolicy(lambda job: bm25_turns(env, job.task))
+    if name == "clues" and isinstance(env, LocalizeEnv) and env.config.env.localize.candidates:
+        return ReactivePolicy(lambda job: clues_turns(env, job.task))
     if name == "blind" and isinstance(env, AgentEnv):
         return ReactivePolicy(lambda job: blind_turns(env, job.task))
     raise InputError(
-        f"The baseline {name} cannot play the {env.name} environment: bm25 is for localize, and blind for agent and "
-        "shell. Choose the other, or set env.name."
+        f"The baseline {name} cannot play this {env.name} environment: bm25 is for localize, clues for localize with "
+        "env.localize.candidates, and blind for agent and shell. Choose another, or change the environment."
     )
 
 
-def fitting_baseline(env: Environment, tasks: Sequence[Task]) -> str | None:
-    """The one that a model should be held to on these tasks. Real issues that must be repaired have none."""
+def fitting_baselines(env: Environment, tasks: Sequence[Task]) -> list[str]:
+    """Those that a model should be held to on these tasks. Real issues that must be repaired have none."""
     if isinstance(env, LocalizeEnv):
-        return "bm25"
-    return "blind" if isinstance(env, AgentEnv) and all(task.setup_patch for task in tasks) else None
+        return ["bm25", "clues"] if env.config.env.localize.candidates else ["bm25"]
+    return ["blind"] if isinstance(env, AgentEnv) and all(task.setup_patch for task in tasks) else []

@@ -13,7 +13,7 @@ from deepagents_rl.authoring.planted.python_files import PythonFile, load_python
 from deepagents_rl.envs.agent import AgentEnv
 from deepagents_rl.envs.code.changes import FileChange
 from deepagents_rl.envs.code.edits import calls_that_make
-from deepagents_rl.envs.code.ranking import rank_files
+from deepagents_rl.envs.code.ranking import FileSearch
 from deepagents_rl.envs.code.symbols import definitions, line_span
 from deepagents_rl.envs.prompts.worked_example import named_files
 from deepagents_rl.records import Task, ToolCall
@@ -47,7 +47,7 @@ def _suspect(env: AgentEnv, task: Task) -> PythonFile | None:
     """The file that the issue names, or else the one that matches it best."""
     with env.sandbox.workspace(task) as workspace:
         files, issue = frozenset(workspace.files()), task.problem_statement
-        paths = named_files(issue, files) or [found.path for found in rank_files(issue, files, workspace.original, 1)]
+        paths = named_files(issue, files) or FileSearch(issue, files, workspace.original).best(1)
         return load_python(workspace.root, paths[0]) if paths else None
 
 

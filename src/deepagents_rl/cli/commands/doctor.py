@@ -18,7 +18,7 @@ def doctor(
 ) -> None:
     """Try everything that a run needs, and say how to fix what fails.
 
-    With no config it checks the `staged` recipe if HF_REPO_ID is set, and otherwise the quick start.
+    With no config it checks the default recipe if HF_REPO_ID is set, and otherwise the quick start.
     """
     from deepagents_rl.cli.checks import run_checks, run_gpu_checks
 

@@ -16,8 +16,8 @@ def evaluate(
     adapter: Adapter = None,
     base_url: BaseUrl = None,
     baseline: Annotated[
-        Literal["bm25", "blind"] | None,
-        typer.Option(help="Play a method that learns nothing: bm25 in localize, or blind on planted bugs."),
+        Literal["bm25", "clues", "blind"] | None,
+        typer.Option(help="Play a method that learns nothing: bm25 or clues in localize, or blind on planted bugs."),
     ] = None,
     test: Annotated[bool, typer.Option("--test", help="Play tasks.test, not tasks.eval.")] = False,
     no_grade: Annotated[

@@ -28,7 +28,7 @@ def push(
 ) -> None:
     """Check the run, upload the code and the secrets, and start the kernel. The same run.name resumes.
 
-    With no config it runs the `staged` recipe.
+    With no config it runs the default recipe, `shortlist-4b`.
     """
     from deepagents_rl.cli.checks import require_services
     from deepagents_rl.publishing.release import launch, prepare

@@ -19,7 +19,8 @@ from deepagents_rl.demos.scripted.playing import Player
 from deepagents_rl.demos.scripted.solving import Repair, localize
 from deepagents_rl.envs.agent import AgentEnv
 from deepagents_rl.envs.base import Environment
-from deepagents_rl.envs.localize import LocalizeEnv, files_to_change
+from deepagents_rl.envs.localize import LocalizeEnv
+from deepagents_rl.envs.localize.answers import files_to_change
 from deepagents_rl.envs.prompts.worked_example import TURNS_WITH_RUNS
 from deepagents_rl.envs.shell import ShellEnv
 from deepagents_rl.errors import Fault, InputError
@@ -99,7 +100,7 @@ def _localize(env: LocalizeEnv, task: Task, strays: bool) -> Demonstration:
     fix = [change for change in reference if change.path in wanted and change.before]
     if len(fix) < len(wanted):
         raise NoDemonstration("the answer is a file that cannot be read, as it is new, empty or not text")
-    if env.only_chooses:
+    if env.config.env.only_chooses:
         return _choose(env, task, wanted)
     code, answer = Codebase(task, reference), env.answer(task)
 
@@ -111,8 +112,7 @@ def _localize(env: LocalizeEnv, task: Task, strays: bool) -> Demonstration:
 
 def _choose(env: LocalizeEnv, task: Task, wanted: set[str]) -> Demonstration:
     """The right files among the candidates. It has read none, so it names no function."""
-    with env.sandbox.workspace(task) as workspace:
-        answer = "\n".join(found.path for found in env.ranked_files(workspace) if found.path in wanted)
+    answer = "\n".join(found.path for found in env.candidates(task) if found.path in wanted)
     if not answer:
         raise NoDemonstration("no file of the fix is among the candidates")
     return Player(env, task, lambda _: _reciting([answer])).play()

@@ -56,10 +56,11 @@ class RemoteGrader:
     def close(self) -> None:
         self._connection.close()
 
-    def ready(self, tasks: Sequence[Task]) -> list[Task]:
+    def ready(self, tasks: Sequence[Task], *, patient: bool = False) -> list[Task]:
+        """`patient` waits as long for a first answer as for a later one."""
         url = self._connection.url
         try:
-            states = self._task_states(tasks)
+            states = self._task_states(tasks, patient)
         except Outage as outage:
             raise GraderUnavailable(
                 f"The grader at {url} does not answer ({outage}). "
@@ -102,13 +103,13 @@ class RemoteGrader:
             JobRequest(instance_id=task.instance_id, model_patch=patch, timeout_s=self._timeout_s, outline=outline)
         )
 
-    def _task_states(self, tasks: Sequence[Task]) -> list[TaskState]:
+    def _task_states(self, tasks: Sequence[Task], patient: bool) -> list[TaskState]:
         """The grader's word on each task, after a short wait for those that it is still preparing."""
         connection, patience_s = self._connection, self._patience_s
         if self._startup_ends is None:
-            patience_s = min(patience_s, _FIRST_PATIENCE_S)
-            self._check_health(patience_s)
-            self._startup_ends = time.monotonic() + patience_s
+            short_s = min(patience_s, _FIRST_PATIENCE_S)
+            self._check_health(patience_s if patient else short_s)
+            self._startup_ends = time.monotonic() + short_s
         while True:
             listing = connection.persist(lambda _: connection.ask("/v1/tasks", TaskStates), self._patience_s)
             states = self._match(tasks, {state.instance_id: state for state in listing.tasks})

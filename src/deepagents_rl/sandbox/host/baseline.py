@@ -44,6 +44,12 @@ class Baseline:
     def blob(self, path: str) -> Blob | None:
         return self.changes[path] if path in self.changes else self.source.blob(path)
 
+    def read(self, path: str) -> bytes | None:
+        return blob.data if (blob := self.blob(path)) else None
+
+    def files(self) -> frozenset[str]:
+        return frozenset(filter(self.has, self.source.files | self.changes.keys()))
+
     def has(self, path: str) -> bool:
         return self.changes[path] is not None if path in self.changes else path in self.source.files
 
