@@ -210,7 +210,10 @@ def test_a_fresh_clone_with_only_its_secrets_runs_the_default_recipe(services, t
     assert (final["split"], final["step"], final["episodes"], final["n_faults"]) == ("test", 2, 3, 0)
     assert {name: versus["resolved_a"] for name, versus in final["versus_trivial"].items()} == {"bm25": 1, "clues": 1}
     assert events[-1]["status"] == "complete"
-    assert b"From `bm25`, which learns nothing" in hub.repos["ada/coder"].files("main")["README.md"]
+    card = hub.repos["ada/coder"].files("main")["README.md"].decode()
+    assert "From `bm25`, which learns nothing" in card and "darl locate path" in card
+    services.on_laptop(sys.executable, "-m", "deepagents_rl", "locate", "kaggle", "a bug", "--adapter", "ada/coder")
+    assert "Using the prompt and limits that ada/coder was trained with" in services.printed[-1]
 
 
 @pytest.mark.slow

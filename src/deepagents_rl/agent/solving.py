@@ -11,6 +11,8 @@ from deepagents_rl.agent.loop import TurnListener, play
 from deepagents_rl.agent.policy import EpisodeJob, Policy
 from deepagents_rl.authoring.startup import why_tests_cannot_start, without_colours
 from deepagents_rl.envs.base import Environment
+from deepagents_rl.envs.localize import LocalizeEnv
+from deepagents_rl.envs.localize.answers import named_places
 from deepagents_rl.errors import DarlError, Fault, InputError
 from deepagents_rl.grading.cheats import find_cheats
 from deepagents_rl.grading.executors.sandbox import plant_report
@@ -165,3 +167,13 @@ def solve(
             result = _RESULTS[candidates[patch].passed].format(candidates[patch].objection)
         log.info("Try %d (%s): %s", sample + 1, attempt.stop, result)
     return min(candidates.values(), key=lambda c: (not c.passed, -votes[c.patch], len(c.patch)), default=None)
+
+
+def locate(env: LocalizeEnv, policy: Policy, task: Task, on_turn: TurnListener | None = None) -> list[str]:
+    """Each `path` or `path::function` of a greedy try's answer, if the repository has that file."""
+    [attempt] = play(env, policy, [EpisodeJob(task)], on_turn)
+    if attempt.outcome is None:
+        raise Fault(attempt.error)
+    files = env.sandbox.baseline(task).files()
+    places = () if attempt.outcome.failure else named_places(attempt.turns[-1].text, files)
+    return sorted("::".join(filter(None, place)) for place in places if place[0] in files)

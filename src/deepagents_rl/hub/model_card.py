@@ -41,7 +41,7 @@ A LoRA adapter for {base}, trained as a coding agent with GRPO by deepagents-rl.
 With deepagents-rl, which gives the model the prompt, tools and limits that it was trained with:
 
 ```sh
-darl solve path/to/repository "What is wrong" --adapter {repo_id}@{revision}
+darl {command} path/to/repository "What is wrong" --adapter {repo_id}@{revision}
 ```
 
 In llama.cpp or Ollama:
@@ -66,7 +66,8 @@ def model_card(layout: RunLayout, repo_id: str, run_name: str, revision: str, st
     adapter_config = json.loads(read_text(layout.checkpoint(step) / "adapter_config.json"))
     base = str(adapter_config.get("base_model_name_or_path") or "an unnamed model")
     on_the_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base)  # the Hub refuses a card whose base_model is a folder
-    sources = data_sources(tomllib.loads(read_text(layout.config)) if layout.config.is_file() else {})
+    config = tomllib.loads(read_text(layout.config)) if layout.config.is_file() else {}
+    sources = data_sources(config)
     datasets = ", ".join(hub_datasets(sources))
     events = list(read_events(layout.events)) if layout.events.is_file() else []
     projects = next((event.projects for event in reversed(events) if isinstance(event, Started)), {})
@@ -83,6 +84,7 @@ def model_card(layout: RunLayout, repo_id: str, run_name: str, revision: str, st
         metadata=(f"base_model: {base}\n" if on_the_hub else "") + (f"datasets: [{datasets}]\n" if datasets else ""),
         base=code(base),
         data=data_section(sources, projects),
+        command="locate" if config.get("env", {}).get("name") == "localize" else "solve",
         run_name=run_name,
         step=step,
         repo_id=repo_id,
