@@ -1,7 +1,7 @@
 """The `localize` environment: the model searches and reads, or chooses from candidates, and then answers."""
 
-from collections.abc import Sequence, Set
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence, Set
+from contextlib import contextmanager
 
 from deepagents_rl.config.environment import EnvConfig
 from deepagents_rl.config.templates import PromptTemplates
@@ -39,13 +39,20 @@ class LocalizeEnv(RepositoryEnv):
         else:
             super().prepare(task)
 
-    def open(self, task: Task) -> AbstractContextManager[Session]:
-        if not self.config.env.only_chooses:
-            return super().open(task)
+    @contextmanager
+    def open(self, task: Task) -> Iterator[Session]:
+        if self.config.env.only_chooses:
+            yield self._choosing(task)
+        else:
+            with super().open(task) as session:
+                yield session
+
+    def _choosing(self, task: Task) -> Session:
+        """With no tools, it needs no copy of the repository."""
         settings = self.config.env.model_copy(update={"worked_example": False, "force_first_tool": False})
         prompt = self.with_candidates(task, _Session.opening(settings, task.problem_statement, tools=()))
-        files = self.sandbox.baseline(task).files()  # with no tools, it needs no copy of the repository
-        return nullcontext(OneTurnSession(prompt, lambda text, cut: self.judge(task, None if cut else text, files)))
+        files = self.sandbox.baseline(task).files()
+        return OneTurnSession(prompt, lambda text, cut_off: self.judge(task, None if cut_off else text, files))
 
     def start(self, workspace: Workspace) -> Session:
         return _Session(self, workspace)
