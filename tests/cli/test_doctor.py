@@ -84,7 +84,7 @@ def test_docker_tasks_on_arm_and_a_grader_that_is_not_there(doctor, services, mo
 def test_with_no_config_it_checks_the_default_recipe(services, capsys):
     with pytest.raises(DarlError, match="failed: tasks"):
         build_app()(["doctor"], standalone_mode=False)
-    assert "dataset SWE-bench/SWE-bench_Lite" in capsys.readouterr().out
+    assert "SWE-Gym/SWE-Gym" in capsys.readouterr().out
 
 
 def test_the_gpu_check_gives_the_plan_or_says_that_it_will_not_fit(tmp_path):

@@ -48,11 +48,18 @@ def load_config(
     overrides: Sequence[str] = (),
     variables: Mapping[str, str] | None = None,
     env: EnvConfig | None = None,
+    recipe: Mapping[str, Any] | None = None,
 ) -> Config:
-    """The config from a TOML file, environment variables and `key=value` overrides. `env` replaces the file's."""
+    """The config from a TOML file, environment variables and `key=value` overrides.
+
+    `env` replaces the file's table, and `recipe` has dotted keys that stand in for a file.
+    """
     text = read_text(path, MAX_SETTINGS_BYTES).removesuffix("\x1a") if path else ""
     tree = _parse_toml(text, path) | ({"env": env.model_dump(exclude_unset=True)} if env else {})
     origins = {key: f"{path}, line {number}" for key, number in _lines_of_keys(text)}
+    for key, given in (recipe or {}).items():
+        table, name = _table_of(tree, key)
+        table[name] = given
     for variable, key in VARIABLES.items():
         if value := (variables or {}).get(variable, "").strip():
             _assign(tree, key, value)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from deepagents_rl.config import Config, load_config, with_values
+from deepagents_rl.config import Config, load_config
 from deepagents_rl.errors import InputError
 
 DEFAULT = "shortlist-4b"
@@ -42,7 +42,7 @@ def load_recipe(name: str, overrides: Sequence[str] = (), variables: Mapping[str
         changes = _read(_LARGE)
         tables += [changes["all"], changes.get(stem, {})]
     values = {key: value for table in tables for key, value in _dotted(table)} | {"run.name": name}
-    return with_values(load_config(None, overrides, variables), values, overwrite=False)
+    return load_config(None, overrides, variables, recipe=values)
 
 
 def _read(stem: str) -> dict[str, Any]:

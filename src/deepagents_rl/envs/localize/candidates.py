@@ -22,7 +22,7 @@ _LEAST_RARITY = 1.5
 _LOOKS_LIKE_CODE = re.compile(r"_|[a-z][A-Z]|\d")
 
 
-class Candidate(Record):
+class CandidateFile(Record):
     """A file that the search found."""
 
     path: str
@@ -46,10 +46,10 @@ class Candidate(Record):
         return f"[{', '.join(clues)}] {self.path}"
 
 
-_STORED = TypeAdapter(tuple[Candidate, ...])
+_STORED = TypeAdapter(tuple[CandidateFile, ...])
 
 
-def find_candidates(issue: str, search: FileSearch, count: int) -> tuple[Candidate, ...]:
+def find_candidates(issue: str, search: FileSearch, count: int) -> tuple[CandidateFile, ...]:
     """In the search's order."""
     title, best = issue.strip().partition("\n")[0], search.best(count)
     words, title_words = set(re.findall(r"\w+", issue)), set(re.findall(r"\w+", title))
@@ -64,11 +64,11 @@ def find_candidates(issue: str, search: FileSearch, count: int) -> tuple[Candida
         is_special = _LOOKS_LIKE_CODE.search(name) or rarity(name) > _LEAST_RARITY
         return bool(is_special) and definers[name] <= _MOST_DEFINERS and not name.startswith("__")
 
-    def candidate(path: str) -> Candidate:
+    def candidate(path: str) -> CandidateFile:
         module = re.sub(r"(/__init__)?\.\w+$", "", path).split("/")
         spellings = ["/".join(path.split("/")[-2:]), *[".".join(module[-2:])] * (len(module) > 1)]
         names = sorted(filter(is_telling, defined[path]), key=lambda n: (n not in title_words, -rarity(n), n))
-        return Candidate(
+        return CandidateFile(
             path=encodable(path),
             named=any(re.search(rf"\b{re.escape(text)}\b", issue.replace("\\", "/")) for text in spellings),
             in_title=module[-1].strip("_").lower() in map(str.lower, title_words),
@@ -79,7 +79,7 @@ def find_candidates(issue: str, search: FileSearch, count: int) -> tuple[Candida
     return tuple(map(candidate, best))
 
 
-def cached_candidates(issue: str, source: Baseline, count: int) -> tuple[Candidate, ...]:
+def cached_candidates(issue: str, source: Baseline, count: int) -> tuple[CandidateFile, ...]:
     """A search takes seconds in a large repository, and every episode of a task needs the same one."""
 
     def write(folder: Path) -> None:

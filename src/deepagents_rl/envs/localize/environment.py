@@ -8,7 +8,7 @@ from deepagents_rl.config.templates import PromptTemplates
 from deepagents_rl.envs.base import OneTurnSession, Outcome, Prompt, Score, Session, Step
 from deepagents_rl.envs.code.symbols import outline
 from deepagents_rl.envs.localize.answers import f1, files_to_change, named_places, qualified
-from deepagents_rl.envs.localize.candidates import Candidate, cached_candidates
+from deepagents_rl.envs.localize.candidates import CandidateFile, cached_candidates
 from deepagents_rl.envs.prompts import worked_example as example
 from deepagents_rl.envs.repository import RepositoryEnv, ToolSession
 from deepagents_rl.envs.rewards import less_repairs
@@ -66,7 +66,7 @@ class LocalizeEnv(RepositoryEnv):
         exact = all(outcome.evidence[name] == 1 for name in shares)
         return less_repairs(Score(reward=round(sum(parts.values()), 9), parts=parts, resolved=exact), outcome)
 
-    def candidates(self, task: Task) -> Sequence[Candidate]:
+    def candidates(self, task: Task) -> Sequence[CandidateFile]:
         """Those that the prompt lists, or the best file if it lists none."""
         count = max(self.config.env.localize.candidates, 1)
         return cached_candidates(task.problem_statement, self.sandbox.baseline(task), count)
