@@ -93,6 +93,7 @@ def run_stock(
         temperature=config.train.temperature,
         learning_rate=config.train.learning_rate,
         loss_type="dapo",
+        scale_rewards=config.train.scale_rewards,
         beta=0.0,
         fp16=config.model.dtype == "float16",
         bf16=config.model.dtype == "bfloat16",

@@ -103,7 +103,7 @@ class TrainConfig(Section):
     """AdamW's rate, constant after the warm-up."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the rate rises from zero."""
-    scale_rewards: Literal["group", "batch", "none"] = "group"
+    scale_rewards: Literal["group", "batch", "none"] = "none"
     """What divides an advantage: the deviation of the rewards in its group, that in the whole step, or nothing."""
     loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = "dapo"
     """As in TRL. `dapo` weighs each token of a step alike, and `grpo` each episode."""

@@ -44,7 +44,7 @@ def test_the_shapes_have_the_published_numbers_of_weights():
 
     with torch.device("meta"):
         sizes = [AutoModelForCausalLM.from_config(shape).num_parameters() for shape in SHAPES.values()]
-    assert [round(size / 1e9, 2) for size in sizes] == [0.49, 1.54, 1.72, 4.02]
+    assert [round(size / 1e9, 2) for size in sizes] == [0.49, 1.54, 1.72, 4.02, 1.72, 4.02]
 
 
 @pytest.fixture

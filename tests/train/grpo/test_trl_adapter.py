@@ -85,7 +85,7 @@ def stock_step(local, config, groups, tmp_path, *, stale=False, reference=None, 
         per_device_train_batch_size=len(samples),
         temperature=config.train.temperature,
         learning_rate=config.train.learning_rate,
-        **{"loss_type": "dapo", "beta": 0.0, **settings, **COMMON},
+        **{"loss_type": "dapo", "scale_rewards": "none", "beta": 0.0, **settings, **COMMON},
     )
     trainer = (Stale if stale else GRPOTrainer)(
         model=local.adapter,
@@ -136,7 +136,7 @@ def test_loss_gradients_and_update_equal_stock_trl(tmp_path, monkeypatch, archit
 @pytest.mark.parametrize(
     "settings",
     [
-        {"scale_rewards": "none", "loss_type": "grpo"},
+        {"scale_rewards": "group", "loss_type": "grpo"},
         {"scale_rewards": "batch", "loss_type": "dr_grpo", "epsilon": 0.01, "epsilon_high": 0.02},
         {"loss_type": "cispo", "epsilon_high": 1.01},
         {"beta": 0.5},
