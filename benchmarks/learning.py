@@ -1,190 +1,152 @@
-"""Does training make SmolLM2-135M better on held-out tasks? docs/results.md has the commands and the answer.
-
-Each command resumes, and leaves its episodes' outcomes in `outcomes/`, from which `learning_report.py` works.
-"""
+"""The experiments of docs/results.md. Each command resumes, and leaves a table of the tasks resolved in `outcomes/`."""
 
 import argparse
-import json
-import logging
-import random
+import csv
+import shutil
 import subprocess
 import sys
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
-from typing import Any
-from unittest import mock
+from typing import NamedTuple
 
-from short_functions import read_problems, write_project
-
-from deepagents_rl.authoring.planted.bugs import single_bugs
-from deepagents_rl.authoring.planted.python_files import read_python
-from deepagents_rl.config import Config, dump_config, load_config
-from deepagents_rl.records import Episode, Task
+from deepagents_rl.authoring.projects import write_tasks
+from deepagents_rl.records import Task
 from deepagents_rl.runs.reading import read_episodes
-from deepagents_rl.secrets import Secrets
-from deepagents_rl.tasks import load_tasks, task_to_row
+from deepagents_rl.runs.scores.stats import compare
+from deepagents_rl.tasks import load_tasks
+from deepagents_rl.tasks.patches.parsing import parse_patch
 
-HERE = Path(__file__).parent
-WORK = Path("runs/learning")
-KINDS = (
-    "flipped_comparison",
-    "wrong_boundary",
-    "wrong_operator",
-    "swapped_and_or",
-    "negated_condition",
-    "flipped_constant",
-    "wrong_function",
+HERE = Path(__file__).resolve().parent
+OUTCOMES = HERE / "outcomes"
+LOCALIZE, REPAIR = (HERE / "experiments" / f"{name}.toml" for name in ("localize", "repair"))
+REPOSITORIES = (
+    *("pylint-dev/astroid", "celery/celery", "conan-io/conan", "iterative/dvc", "openstack/horizon", "ipython/ipython"),
+    *("mesonbuild/meson", "python/mypy", "networkx/networkx", "pypa/pip", "scrapy/scrapy", "sqlalchemy/sqlalchemy"),
+    "tornadoweb/tornado",
 )
-BUGS, SEEDS, UNSEEN = 800, 3, 150
-EASY, HARD = 6, 54
-TESTS = {"grpo": f"{WORK}/function.jsonl:test", "repair": f"{WORK}/unseen.jsonl"}
+FIXES_OF_EACH, SHORTEST_MESSAGE = 250, 60
+SCALINGS = ("none", "group")
+SEARCHES = {name: ("--baseline", name) for name in ("bm25", "clues")}
+COMPARED = {"settling": ("bm25", "warm start"), "lite": ("bm25", "clues", "warm start"), "repair": ("blind",)}
+"""For each table, the rows that the others are set against."""
 
 
-def pool(options: argparse.Namespace) -> None:
-    """Plant bugs in the two datasets' functions, and mix a small set in which nine tasks in ten are too hard."""
-    for project, problems in zip(("mbpp", "humaneval"), read_problems(options.mbpp, options.humaneval), strict=True):
-        write_project(problems, WORK / project)
-        print(f"{project}: {len(problems)} functions")
-    named = plant("mbpp", "function", BUGS)
-    # Further seeds keep the mix of kinds. A larger count would add mostly arithmetic.
-    more = (task for seed in range(1, SEEDS) for task in plant("mbpp", f"function-{seed}", BUGS, f"--seed={seed}"))
-    write("many", {task.instance_id: task for task in (*named, *more)}.values())
-    unnamed = plant("mbpp", "symptom", BUGS, "--hint=symptom")
-    easy, hard = ([task for task in tasks if task.split == "train"] for tasks in (named, unnamed))
-    write("mostly-hard", (*easy[:EASY], *hard[EASY : EASY + HARD]))
-    blind = fmean(map(chance, plant("humaneval", "unseen", UNSEEN)))
-    print(f"One blind change of these kinds would undo about {blind:.0%} of the HumanEval bugs.")
+def tasks(options: argparse.Namespace) -> None:
+    """Write the task files."""
+    fixes = []
+    for repository in REPOSITORIES:
+        mined = options.work / f"mined-{repository.partition('/')[2]}.jsonl"
+        if not mined.exists():
+            darl(options, "tasks", "mine", repository, "--no-tests", "--count", FIXES_OF_EACH, "--out", mined)
+        fixes += [task.replace(split="train") for task in load_tasks(str(mined)) if changes_one_file(task)]
+    write_tasks(options.work / "fixes.jsonl", [t for t in fixes if len(t.problem_statement) >= SHORTEST_MESSAGE])
+
+    lite = load_tasks(options.lite)
+    write_tasks(options.work / "lite.jsonl", lite)
+    tested = {task.instance_id for task in lite}
+    others = [task for task in load_tasks(options.verified) if task.instance_id not in tested]
+    write_tasks(options.work / "issues.jsonl", list(filter(changes_one_file, others)))
+
+    ready = [task for split in ("train", "eval", "test") for task in load_tasks(f"ready:{split}")]
+    named = [task for task in ready if task.extra["hint"] == "function" and len(task.extra["bug_kinds"]) == 1]
+    write_tasks(options.work / "named.jsonl", named)
 
 
-def plant(project: str, name: str, count: int, *flags: str) -> list[Task]:
-    file, kinds = WORK / f"{name}.jsonl", [f"--kind={kind}" for kind in KINDS]
-    darl("tasks", "make", WORK / project, "--out", file, f"--count={count}", "--hint=function", *flags, *kinds)
-    return load_tasks(str(file))
+def changes_one_file(task: Task) -> bool:
+    return len(parse_patch(task.patch)) == 1
 
 
-def write(name: str, tasks: Iterable[Task]) -> None:
-    (WORK / f"{name}.jsonl").write_text("".join(json.dumps(task_to_row(task)) + "\n" for task in tasks))
+def settle(options: argparse.Namespace) -> None:
+    """One warm start, GRPO from it with each scaling, and all of them on the issues that are not Lite's."""
+    darl(options, "sft", LOCALIZE, "--out", "warm", "--resume")
+    players = {**SEARCHES, "warm start": ("--adapter", "warm")}
+    for scaling in SCALINGS:
+        if not (run := options.work / f"grpo-{scaling}").exists():
+            shutil.copytree(options.work / "warm", run)
+        darl(options, "train", LOCALIZE, "--out", run.name, "--resume", "--set", f"train.scale_rewards={scaling}")
+        players[f"GRPO, {scaling}"] = ("--adapter", run.name)
+    evaluate(options, "settling", LOCALIZE, "issues.jsonl", players)
 
 
-def chance(task: Task) -> float:
-    """One over the number of changes that the task's function allows. Nearly every kind is its own inverse."""
-    file = read_python(WORK / "humaneval", task.extra["functions"][0].partition("::")[0])
-    assert file
-    every_line = dict.fromkeys(range(1, len(file.lines) + 1), (0,))
-    return 1 / len(list(single_bugs([(file, every_line)], 0, KINDS)))
-
-
-def base(options: argparse.Namespace) -> None:
-    """The untrained model on the test tasks, as an experiment plays them."""
-    name = f"{options.experiment}-base"
-    keep(name, played(name, settings(options.experiment, name, options.set), TESTS[options.experiment]), options)
-
-
-def grpo(options: argparse.Namespace) -> None:
-    """GRPO alone, or its control."""
-    name = f"{'shuffled' if options.shuffled else 'grpo'}-{options.seed}"
-    config = settings("grpo", name, [f"train.seed={options.seed}", *options.set])
-    with shuffled_rewards(options.seed) if options.shuffled else nullcontext():
-        run = trained(config)
-    tests = played(name, config, TESTS["grpo"], run, config.train.steps)
-    keep(name, [*read_episodes(run / "episodes.jsonl"), *tests], options)
+def test(options: argparse.Namespace) -> None:
+    """The chosen run on Lite's `test`."""
+    trained = {"warm start": ("--adapter", "warm"), "GRPO": ("--adapter", f"grpo-{options.scaling}")}
+    evaluate(options, "lite", LOCALIZE, "lite.jsonl", {**SEARCHES, "base": (), **trained})
 
 
 def repair(options: argparse.Namespace) -> None:
-    """A warm start, then GRPO. The warm start is step 1."""
-    config = settings("repair", "repair", options.set)
-    run = trained(config)
-    steps = (1, config.train.steps)
-    tests = [episode for step in steps for episode in played(f"repair-{step}", config, TESTS["repair"], run, step)]
-    keep("repair", [*read_episodes(run / "episodes.jsonl"), *tests], options)
+    """A warm start on planted bugs, tested on the projects that it has not seen."""
+    darl(options, "sft", REPAIR, "--out", "repair", "--resume")
+    players = {"blind": ("--baseline", "blind"), "base": (), "warm start": ("--adapter", "repair")}
+    evaluate(options, "repair", REPAIR, "named.jsonl:test", players)
 
 
-def curriculum(options: argparse.Namespace) -> None:
-    """Training on the mostly hard set, with one way of drawing tasks."""
-    name = f"{options.sampling}-{options.seed}"
-    chosen = [f"curriculum.sampling={options.sampling}", f"train.seed={options.seed}", *options.set]
-    keep(name, read_episodes(trained(settings("curriculum", name, chosen)) / "episodes.jsonl"), options)
+def evaluate(
+    options: argparse.Namespace, name: str, config: Path, spec: str, players: Mapping[str, Sequence[str]]
+) -> None:
+    rows: dict[str, list[int]] = {}
+    for player, flags in players.items():
+        folder = Path("evals", name, player.replace(",", "").replace(" ", "-"))
+        darl(options, "eval", config, "--test", "--set", f"tasks.test={spec}", "--out", folder, *flags)
+        for episode in read_episodes(options.work / folder / "episodes.jsonl"):
+            if episode.reward is None:
+                sys.exit(f"{episode.instance_id} ended in a fault ({episode.error}). Run the command again.")
+            rows.setdefault(episode.instance_id, []).append(int(episode.resolved))
+    with (OUTCOMES / f"{name}.csv").open("w") as file:
+        lines = [("instance_id", *players), *((task, *row) for task, row in sorted(rows.items()))]
+        csv.writer(file, lineterminator="\n").writerows(lines)
+    print(table(name))
 
 
-def settings(experiment: str, name: str, overrides: Sequence[str]) -> Config:
-    return load_config(HERE / "experiments" / f"{experiment}.toml", [f"run.name={name}", *overrides])
+class Outcome(NamedTuple):
+    instance_id: str
+    resolved: bool
+
+    @property
+    def reward(self) -> float:
+        return float(self.resolved)
 
 
-def trained(config: Config) -> Path:
-    from deepagents_rl.train.trainer import train
+def table(name: str) -> str:
+    """In Markdown, from the kept outcomes."""
+    with (OUTCOMES / f"{name}.csv").open() as file:
+        (_, *players), *rows = csv.reader(file)
+    played = {player: [Outcome(row[0], row[n] == "1") for row in rows] for n, player in enumerate(players, 1)}
 
-    return train(config, Secrets(), WORK / config.run.name, resume=True)
+    def cells(player: str) -> Iterator[str]:
+        resolved = sum(outcome.resolved for outcome in played[player])
+        yield from (player, f"{resolved} ({resolved / len(rows):.1%})")
+        for other in COMPARED[name]:
+            c = compare(played[other], played[player]) if players.index(other) < players.index(player) else None
+            yield f"{c.difference * 100:+.1f} ({c.ci_low * 100:+.1f} to {c.ci_high * 100:+.1f})" if c else ""
 
-
-def played(name: str, config: Config, tasks: str, run: Path | None = None, step: int = 0) -> list[Episode]:
-    """The test tasks, played greedily. No run is given them, so that they cannot steer it."""
-    folder = WORK / "tests" / name
-    folder.mkdir(parents=True, exist_ok=True)
-    (file := folder.with_suffix(".toml")).write_text(dump_config(config, only_set=True))
-    adapter = ["--adapter", run / f"checkpoint-{step}"] if run else []
-    darl("eval", file, "--test", "--set", f"tasks.test={tasks}", "--out", folder, *adapter)
-    return [episode.replace(step=step) for episode in read_episodes(folder / "episodes.jsonl")]
-
-
-@contextmanager
-def shuffled_rewards(seed: int) -> Iterator[None]:
-    """The loss gets each group's rewards in a random order. Everything else, the log included, sees the true ones."""
-    from deepagents_rl.train.grpo.groups import Sample
-    from deepagents_rl.train.grpo.trl_adapter import Grpo
-
-    real = Grpo.compute_gradients
-
-    def compute_gradients(self: Grpo, groups: Sequence[Sequence[Sample]], *, step: int, **more: Any) -> Any:
-        luck, mixed = random.Random(f"{seed}/{step}"), []
-        for group in groups:
-            rewards = [sample.reward for sample in group if sample.reward is not None]
-            luck.shuffle(rewards)
-            mixed.append([s if s.reward is None else s._replace(reward=rewards.pop()) for s in group])
-        return real(self, mixed, step=step, **more)
-
-    with mock.patch.object(Grpo, "compute_gradients", compute_gradients):
-        yield
+    heading = ["", f"of {len(rows)} tasks", *(f"points over {other}" for other in COMPARED[name])]
+    lines = [heading, ["---"] * len(heading), *map(cells, players)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def keep(name: str, episodes: Iterable[Episode], options: argparse.Namespace) -> None:
-    """An episodes file without any text. `function` and `kind` are the planted bug's."""
-    tasks = {task.instance_id: task.extra for file in ("many", "unseen") for task in load_tasks(f"{WORK / file}.jsonl")}
-    fields = {"instance_id", "env", "split", "step", "group", "stop", "reward", "resolved"}
-    options.outcomes.mkdir(parents=True, exist_ok=True)
-    with (options.outcomes / f"{name}.jsonl").open("w") as file:
-        for episode in episodes:
-            bug = tasks[episode.instance_id]
-            about = {"function": Path(bug["functions"][0].partition("::")[0]).stem, "kind": bug["bug_kinds"][0]}
-            print(json.dumps(episode.model_dump(mode="json", include=fields) | about, separators=(",", ":")), file=file)
+def tables(options: argparse.Namespace) -> None:
+    """Print the tables again. It loads no model."""
+    print(*map(table, COMPARED), sep="\n\n")
 
 
-def darl(*arguments: object) -> None:
-    subprocess.run([sys.executable, "-m", "deepagents_rl", *map(str, arguments)], check=True)
+def darl(options: argparse.Namespace, *arguments: object) -> None:
+    subprocess.run([sys.executable, "-m", "deepagents_rl", *map(str, arguments)], cwd=options.work, check=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--outcomes", type=Path, default=HERE / "outcomes")
+    parser.add_argument("--work", type=lambda text: Path(text).resolve(), default="runs/learning")
     group, commands = parser.add_subparsers(required=True), {}
-    for command in (pool, base, grpo, repair, curriculum):
+    for command in (tasks, settle, test, repair, tables):
         commands[command] = group.add_parser(command.__name__, help=command.__doc__)
         commands[command].set_defaults(command=command)
-    commands[pool].add_argument("mbpp", type=Path, help="mbpp.jsonl")
-    commands[pool].add_argument("humaneval", type=Path, help="HumanEval.jsonl.gz")
-    commands[base].add_argument("experiment", choices=TESTS)
-    commands[grpo].add_argument("--shuffled", action="store_true")
-    commands[curriculum].add_argument("sampling", choices=("mixed", "uniform"))
-    for command in (grpo, curriculum):
-        commands[command].add_argument("--seed", type=int, default=0)
-    for command in (base, grpo, repair, curriculum):
-        commands[command].add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    options, started = parser.parse_args(), time.monotonic()
-    logging.getLogger("deepagents_rl").addHandler(logging.StreamHandler())
+    commands[tasks].add_argument("--lite", default="hf:SWE-bench/SWE-bench_Lite:test")
+    commands[tasks].add_argument("--verified", default="hf:SWE-bench/SWE-bench_Verified:test")
+    commands[test].add_argument("scaling", choices=SCALINGS)
+    options = parser.parse_args()
+    options.work.mkdir(parents=True, exist_ok=True)
     options.command(options)
-    print(f"{(time.monotonic() - started) / 60:.1f} minutes")
 
 
 if __name__ == "__main__":
