@@ -12,7 +12,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
-from deepagents_rl.agent.evaluation_folder import evaluate_into
+from deepagents_rl.agent.evaluation_folder import evaluate_into, weights_stamp
 from deepagents_rl.agent.policies import local
 from deepagents_rl.agent.policies.local import open_local_policy
 from deepagents_rl.config import load_config, with_values
@@ -145,6 +145,12 @@ def test_a_run_is_never_overwritten_or_shared(unbroken, settings, tmp_path):
     (tmp_path / "config.toml").write_text("# mine")
     with pytest.raises(InputError, match="not a run folder"):
         train(config, Secrets(), tmp_path)
+
+
+def test_resuming_a_finished_run_leaves_its_evaluations_valid(settings, tmp_path):
+    config = settings(train__steps=1)
+    stamp = weights_stamp(str(train(config, Secrets(), tmp_path / "run")))
+    assert stamp and weights_stamp(str(train(config, Secrets(), tmp_path / "run", resume=True))) == stamp
 
 
 @pytest.mark.parametrize("resume", [False, True])

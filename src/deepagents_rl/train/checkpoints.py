@@ -74,7 +74,7 @@ def publish_adapter(layout: RunLayout) -> None:
         layout.adapter.mkdir(exist_ok=True)
         for path in layout.checkpoint(steps[-1]).iterdir():
             if path.name in (*ADAPTER_FILES, ENV_FILE):
-                shutil.copyfile(path, layout.root / ".adapter")
+                shutil.copy2(path, layout.root / ".adapter")  # an evaluation knows weights by their date
                 (layout.root / ".adapter").replace(layout.adapter / path.name)
 
 
