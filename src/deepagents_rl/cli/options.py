@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deepagents_rl.errors import DarlError
+from deepagents_rl.errors import DarlError, InputError
 
 if TYPE_CHECKING:
     from deepagents_rl.config import Config
@@ -69,6 +69,11 @@ def local_settings(
         overrides[:0] = [f"{key}=" for name, key in remote.items() if not os.environ.get(name, "").strip()]
     default = QUICK_START if _left_to_default(path, overrides, ("tasks.", "sft.episodes")) else TRIAL
     return read_settings(path or default, overrides, env=env)
+
+
+def one_model(adapter: str | None, base_url: str | None) -> None:
+    if adapter and base_url:
+        raise InputError("Give --adapter or --base-url, not both.")
 
 
 def trained_settings(config: Config, secrets: Secrets, adapter: str | None, base_url: str | None) -> EnvConfig | None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deepagents_rl.errors import InputError, require_extra
+from deepagents_rl.errors import require_extra
 
 if TYPE_CHECKING:
     from deepagents_rl.agent.policy import Policy
@@ -33,11 +33,6 @@ _SHOWN_LINES = 12
 
 def read_issue(issue: str) -> str:
     return sys.stdin.buffer.read().decode("utf-8-sig", errors="replace") if issue == "-" else issue
-
-
-def one_model(adapter: str | None, base_url: str | None) -> None:
-    if adapter and base_url:
-        raise InputError("Give --adapter or --base-url, not both.")
 
 
 def chosen_model(

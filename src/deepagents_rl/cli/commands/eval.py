@@ -5,7 +5,15 @@ from typing import Annotated, Literal
 
 import typer
 
-from deepagents_rl.cli.options import Adapter, BaseUrl, ConfigFile, Overrides, local_settings, trained_settings
+from deepagents_rl.cli.options import (
+    Adapter,
+    BaseUrl,
+    ConfigFile,
+    Overrides,
+    local_settings,
+    one_model,
+    trained_settings,
+)
 from deepagents_rl.errors import InputError, require_extra
 
 
@@ -26,8 +34,7 @@ def evaluate(
 ) -> None:
     """Play held-out tasks with a base model, an adapter, an API model or a baseline."""
     config, secrets = local_settings(config_file, overrides)
-    if adapter and base_url:
-        raise InputError("Give --adapter or --base-url, not both.")
+    one_model(adapter, base_url)
     if baseline and (adapter or base_url):
         raise InputError("--baseline plays no model. Leave out --adapter and --base-url.")
     if config_file is None and not baseline and (trained := trained_settings(config, secrets, adapter, base_url)):

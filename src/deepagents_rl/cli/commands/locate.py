@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from deepagents_rl.cli.options import Adapter, BaseUrl, Overrides
-from deepagents_rl.cli.own_issue import Issue, Repo, chosen_model, describe_turn, harmless, one_model, read_issue, say
+from deepagents_rl.cli.options import Adapter, BaseUrl, Overrides, one_model
+from deepagents_rl.cli.own_issue import Issue, Repo, chosen_model, describe_turn, harmless, read_issue, say
 
 
 def register(app: typer.Typer) -> None:
