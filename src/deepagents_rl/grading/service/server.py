@@ -115,8 +115,9 @@ def run_server(options: ServerOptions, config: Config, secrets: Secrets) -> None
                     from deepagents_rl.grading.service.tunnel import ngrok_tunnel
 
                     url = await tunnels.enter_async_context(ngrok_tunnel(secrets.get("NGROK_AUTHTOKEN") or "", address))
-                print(f"SWE_GRADER_URL={url}", flush=True)
-                print("SWE_GRADER_TOKEN is the one that you set." if given else f"SWE_GRADER_TOKEN={token}", flush=True)
+                shown = "SWE_GRADER_TOKEN is the one that you set." if given else f"SWE_GRADER_TOKEN={token}"
+                # One write, so that no other thread's output parts the two lines that the user copies.
+                print(f"SWE_GRADER_URL={url}\n{shown}\n", end="", flush=True)
                 with StatusView(console, catalog, queue, grader.nodes).shown():
                     await HttpServer(create_app(catalog, queue, token), queue.stopping).serve([listener])
 
