@@ -39,6 +39,10 @@ def test_qlora_is_double_quantised_nf4_with_float32_adapters_on_seven_projection
     assert {weight.dtype for weight in local.trainable().values()} == {torch.float32}
 
 
+def test_no_layer_is_replaced_by_code_from_the_hub(tiny_model):
+    assert not load_tiny(game_config(tiny_model)).model.use_kernels
+
+
 def test_fused_projections_are_all_adapted(tmp_path):
     local = load_tiny(game_config(make_tiny_model(tmp_path, "phi3")))
     assert {name.split(".")[-4] for name in local.trainable()} == {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}

@@ -108,7 +108,8 @@ def _load(
     try:
         tokenizer = AutoTokenizer.from_pretrained(found.id, **source)
         with memory_errors():
-            model = AutoModelForCausalLM.from_pretrained(found.id, **options, **source)
+            # By default, transformers downloads GPU code at no pinned revision, and runs it in place of some layers.
+            model = AutoModelForCausalLM.from_pretrained(found.id, **options, **source, use_kernels=False)
             tokenizer = without_untrained_tags(tokenizer, model)
             adapter = _attach_adapter(model, found, config, training)
     except (OSError, ValueError, RuntimeError, SafetensorError, httpx2.HTTPError) as error:
