@@ -17,6 +17,8 @@ class SearchReplaceConfig(Section):
     """The worked example leaves the prompt once format accuracy in training reaches this."""
     train_on_cutoffs: bool = True
     """An answer cut off by length is a bad format. False also leaves it out of the loss."""
+    functions_only: bool = False
+    """Of a Python file, show only the functions that the fix changes, without their docstrings."""
     run_tests: bool = False
     """Also grade the edit with the hidden tests."""
     issue_column: str = "problem_statement"

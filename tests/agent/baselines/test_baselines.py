@@ -8,6 +8,7 @@ from deepagents_rl.agent.policy import EpisodeJob
 from deepagents_rl.errors import InputError
 from deepagents_rl.grading import open_grader
 from deepagents_rl.tasks import load_tasks
+from deepagents_rl.tasks.patches.writing import make_patch
 from tests.envs.playing import calc_task, environment
 from tests.report.commands import call
 
@@ -49,6 +50,17 @@ def test_with_no_example_blind_guesses_once_and_never_sees_the_fix(task):
     assert len((episode := played("blind", posed)).turns) == 1 and episode.resolved
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_in_search_replace_blind_answers_once_from_the_lines_that_the_model_sees(task, seed):
+    fix = make_patch("pkg/scale.py", SCALE, SCALE.replace("x + 2", "x + 7"))
+    posed = task.replace(problem_statement="A test fails.", patch=fix)
+    shown = ("env.name=search_replace", "env.search_replace.functions_only=true")
+    episode = played("blind", posed, *shown, f"train.seed={seed}")
+    removed, added = (line for line in episode.patch.splitlines() if line.startswith(("+ ", "- ")))
+    assert len(episode.turns) == 1 and removed == "-    return x + 2"
+    assert added.removeprefix("+    return ") in ("x - 2", "x + 1", "x + 3")
+
+
 def test_bm25_names_the_best_source_file(task):
     for issue, answer in (("`add` in calc is wrong", "calc.py"), ("scale() fails if big", "pkg/scale.py")):
         episode = played("bm25", task.replace(problem_statement=issue), "env.name=localize")
@@ -64,6 +76,7 @@ def test_clues_overrules_the_search_for_a_file_with_more_clues(task):
 def test_each_baseline_fits_its_own_tasks(task):
     planted = load_tasks("sample:eval")
     assert fitting_baselines(environment(), planted) == ["blind"]
+    assert fitting_baselines(environment("env.name=search_replace"), planted) == ["blind"]
     assert fitting_baselines(environment(), [*planted, task]) == []
     assert fitting_baselines(environment("env.name=localize"), [task]) == ["bm25"]
     assert fitting_baselines(environment("env.name=localize", "env.localize.candidates=3"), [task]) == ["bm25", "clues"]

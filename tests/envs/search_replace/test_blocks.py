@@ -118,6 +118,22 @@ def test_random_edits_survive_being_written_as_blocks(files, fenced):
         assert apply_blocks(before, blocks) == after
 
 
+@settings(max_examples=400)
+@given(edited_file(), st.sets(st.integers(0, 25), max_size=6))
+def test_so_do_edits_that_are_written_for_a_reader_of_some_lines(sides, edges):
+    (before, after), edges = sides, sorted(edge for edge in edges if edge <= sides[0].count("\n") + 1)
+    shown = list(map(range, edges[::2], edges[1::2]))
+    edited = apply_blocks({"a.py": before}, blocks_between("a.py", before, after, shown), {"a.py": shown})
+    assert edited == (Failure.NO_PATCH_CONTENT if before == after else {"a.py": after})
+
+
+def test_a_block_quotes_no_line_that_was_not_shown():
+    before, after = "a\nx\nb\nx\nc", "a\nx\nb\ny\nc"
+    assert blocks_between("f", before, after) == [EditBlock("f", ("b", "x"), ("b", "y"))]
+    assert blocks_between("f", before, after, [range(3, 5)]) == [EditBlock("f", ("x",), ("y",))]
+    assert blocks_between("f", before, "a\nx\nb\nnew\nx\nc", [range(3, 5)]) == [EditBlock("f", ("x",), ("new", "x"))]
+
+
 @settings(max_examples=300)
 @given(st.lists(LINE | st.text(max_size=5), max_size=20), st.booleans())
 def test_any_text_gives_files_or_a_label(lines, require_think):

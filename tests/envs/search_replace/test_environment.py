@@ -195,3 +195,54 @@ def test_real_fixes_survive_being_written_as_blocks(env, shared_data, tmp_path, 
     assert (tmp_path / "ours" / file.path).read_bytes() == (tmp_path / "theirs" / file.path).read_bytes()
     removed = [line[1:] for line in task.patch.split("\n") if line.startswith("-") and not line.startswith("--- ")]
     assert all(line in episode.prompt[-1].content for line in removed)
+
+
+SHOP = """RATE = 2
+
+
+def price(count):
+    return count
+
+
+class Cart:
+    def total(self, count):
+        '''What the cart costs.
+
+        Tax is included.
+        '''
+        self.check()
+        return count
+
+    def check(self):
+        pass
+"""
+
+
+def shop_task(folder, old, new):
+    fixed = new.join(SHOP.rsplit(old, 1))
+    return make_task(folder, {"shop.py": SHOP}, patch=make_patch("shop.py", SHOP, fixed))
+
+
+def test_functions_only_shows_the_faulty_function_without_its_docstring(tmp_path):
+    env = environment("env.name=search_replace", "env.search_replace.functions_only=true")
+    task = shop_task(tmp_path, "return count", "return count * RATE")
+    listing = prompt_of(env, task).messages[-1].content.partition("### shop.py\n")[2]
+    shown = [
+        "    def total(self, count):",
+        "[... 4 lines not shown ...]",
+        "        self.check()",
+        "        return count",
+    ]
+    assert listing.splitlines() == shown
+    (episode,) = play_turns(env, task, env.demonstrate(task).turns)
+    assert (episode.resolved, episode.patch) == (True, task.patch)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("RATE = 2", "RATE = 3"), ("class Cart", "def tax():\n    return 1\n\n\nclass Cart"), ("Tax", "VAT")],
+)
+def test_a_fix_that_is_not_in_a_functions_code_is_shown_in_its_file(env, tmp_path, old, new):
+    task = shop_task(tmp_path, old, new)
+    narrow = environment("env.name=search_replace", "env.search_replace.functions_only=true")
+    assert prompt_of(narrow, task) == prompt_of(env, task) and SHOP.strip() in prompt_of(env, task).messages[-1].content

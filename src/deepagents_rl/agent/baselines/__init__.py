@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from deepagents_rl.agent.baselines.blind import blind_turns
+from deepagents_rl.agent.baselines.blind import blind_answer, blind_turns
 from deepagents_rl.agent.baselines.searching import bm25_turns, clues_turns
 from deepagents_rl.agent.policies.scripted import ReactivePolicy
 from deepagents_rl.envs.agent import AgentEnv
 from deepagents_rl.envs.base import Environment
 from deepagents_rl.envs.localize import LocalizeEnv
+from deepagents_rl.envs.search_replace.environment import SearchReplaceEnv
 from deepagents_rl.errors import InputError
 from deepagents_rl.records import Task
 
@@ -19,9 +20,11 @@ def baseline_policy(name: str, env: Environment) -> ReactivePolicy:
         return ReactivePolicy(lambda job: clues_turns(env, job.task))
     if name == "blind" and isinstance(env, AgentEnv):
         return ReactivePolicy(lambda job: blind_turns(env, job.task))
+    if name == "blind" and isinstance(env, SearchReplaceEnv):
+        return ReactivePolicy(lambda job: blind_answer(env, job.task))
     raise InputError(
         f"The baseline {name} cannot play this {env.name} environment: bm25 is for localize, clues for localize with "
-        "env.localize.candidates, and blind for agent and shell. Choose another, or change the environment."
+        "env.localize.candidates, and blind for agent, shell and search_replace. Choose another baseline or env.name."
     )
 
 
@@ -29,4 +32,4 @@ def fitting_baselines(env: Environment, tasks: Sequence[Task]) -> list[str]:
     """Those that a model should be held to on these tasks. Real issues that must be repaired have none."""
     if isinstance(env, LocalizeEnv):
         return ["bm25", "clues"] if env.config.env.localize.candidates else ["bm25"]
-    return ["blind"] if isinstance(env, AgentEnv) and all(task.setup_patch for task in tasks) else []
+    return ["blind"] if isinstance(env, AgentEnv | SearchReplaceEnv) and all(task.setup_patch for task in tasks) else []

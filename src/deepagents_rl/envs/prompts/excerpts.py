@@ -3,7 +3,7 @@
 import math
 import random
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from deepagents_rl.config.environment import EnvConfig
@@ -38,20 +38,26 @@ def room_beside(issue: str, room: int) -> int:
 
 
 def choose_windows(
-    files: Mapping[str, Sequence[str]], needed: Mapping[str, Sequence[range]], budget: int, seed: str
+    files: Mapping[str, Sequence[str]],
+    needed: Mapping[str, Sequence[range]],
+    budget: int,
+    seed: str,
+    within: Mapping[str, Container[int]] | None = None,
 ) -> dict[str, list[range]]:
     """Runs of lines that hold every needed span, and as much around them as `budget` tokens allow.
 
     Each span lies at a random depth in its run: always in the middle, it would give the bug away.
+    Of a file in `within`, no other lines are added.
     """
     chance = random.Random(seed)
     shown: dict[str, set[int]] = {path: set() for path in files}
     growing = []
     for path, spans in needed.items():
+        allowed = (within or {}).get(path, range(len(files[path]))).__contains__
         for span in spans:
             start, stop = max(span.start - _MARGIN, 0), min(span.stop + _MARGIN, len(files[path]))
-            shown[path].update(range(start, stop))
-            growing.append((path, _outwards(start, stop, len(files[path]), chance.random())))
+            shown[path].update(span, filter(allowed, range(start, stop)))
+            growing.append((path, filter(allowed, _outwards(start, stop, len(files[path]), chance.random()))))
     budget -= sum(token_bound(f"\n{files[path][line]}") for path in files for line in shown[path])
     budget -= token_bound(_gap(1000)) * (len(growing) + len(files))
     while growing:
@@ -66,10 +72,10 @@ def choose_windows(
     return {path: _runs(lines) for path, lines in shown.items()}
 
 
-def excerpt(lines: Sequence[str], windows: Sequence[range]) -> str:
-    """The windows' lines, with a marker for each gap."""
-    parts, position = [], 0
-    for window in (*windows, range(len(lines), len(lines))):
+def excerpt(lines: Sequence[str], windows: Sequence[range], part: Collection[int] = ()) -> str:
+    """The windows' lines, with a marker for each gap. If they are taken from a `part`, none stands outside that."""
+    parts, position, end = [], min(part, default=0), max(part, default=len(lines) - 1) + 1
+    for window in (*windows, range(end, end)):
         if window.start > position:
             parts.append(_gap(window.start - position))
         parts.extend(lines[window.start : window.stop])

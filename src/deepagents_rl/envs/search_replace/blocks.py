@@ -74,28 +74,34 @@ def apply_blocks(
         if start is None:
             return Failure.SEARCH_NOT_FOUND
         edited[path] = replace_lines(edited[path], range(start, start + len(search)), replace, like=files[path])
-        growth = len(replace) - len(search)
-        windows[path] = [
-            range(*(max(edge + growth, start) if edge > start else edge for edge in (window.start, window.stop)))
-            for window in windows[path]
-        ]
+        windows[path] = _moved(windows[path], start, len(replace) - len(search))
     return Failure.NO_PATCH_CONTENT if edited == files else edited
 
 
-def blocks_between(path: str, before: str, after: str) -> list[EditBlock]:
-    """Blocks that turn one text into the other, each with just enough context to match only once."""
+def blocks_between(path: str, before: str, after: str, shown: Sequence[range] | None = None) -> list[EditBlock]:
+    """Blocks that turn one text into the other, each with just enough context to match only once.
+
+    Given the `shown` lines, a block quotes only those, and need differ only from those, wherever that can be done.
+    """
     lines, target = split_lines(before), split_lines(after)
     if after and not before and not target[-1]:
         return [EditBlock(path, (), tuple(target[:-1]))]
-    blocks = []
+    windows, blocks = list(shown or ()), []
     for old, new in rewrites(lines, target):
-        start, stop, context = new.start, new.start + len(old), 0  # the changes above are already made
-        while not _matches_once(lines, span := range(max(start - context, 0), min(stop + context, len(lines)))):
-            context += 1 + context // 4
-        search = tuple(lines[span.start : span.stop])
-        replace = (*lines[span.start : start], *target[new.start : new.stop], *lines[stop : span.stop])
-        blocks.append(EditBlock(path, search, replace))
+        change, whole = range(new.start, new.start + len(old)), range(len(lines))  # the changes above are already made
+        quoted = (
+            span
+            for among in (windows, [whole])
+            for window in among
+            if window.start <= change.start and change.stop <= window.stop
+            for span in _widening(change, window)
+            if _matches_once(lines, span, among)
+        )
+        span = next(quoted, whole)
+        replace = (*lines[span.start : change.start], *target[new.start : new.stop], *lines[change.stop : span.stop])
+        blocks.append(EditBlock(path, tuple(lines[span.start : span.stop]), replace))
         lines[span.start : span.stop] = replace
+        windows = _moved(windows, span.start, len(replace) - len(span))
     return blocks
 
 
@@ -149,12 +155,28 @@ def _find(lines: Sequence[str], wanted: Sequence[str], within: range) -> int | N
     return within.start + text.count("\n", 0, found) if found >= 0 else None
 
 
-def _matches_once(lines: Sequence[str], span: range) -> bool:
+def _moved(windows: Sequence[range], start: int, growth: int) -> list[range]:
+    """The windows after an edit at line `start` has added so many lines."""
+    return [
+        range(*(max(edge + growth, start) if edge > start else edge for edge in (window.start, window.stop)))
+        for window in windows
+    ]
+
+
+def _widening(change: range, window: range) -> Iterator[range]:
+    """The change, then with the line above or the one below, then with ever more of the window on both sides."""
+    margins, context = [(0, 0), (1, 0), (0, 1)], 0
+    while context < len(window):
+        context += 1 + context // 4
+        margins.append((context, context))
+    for above, below in margins:
+        yield range(max(change.start - above, window.start), min(change.stop + below, window.stop))
+
+
+def _matches_once(lines: Sequence[str], span: range, windows: Sequence[range]) -> bool:
     wanted = lines[span.start : span.stop]
-    if len(span) == len(lines):
-        return True
-    return (
-        any(map(str.strip, wanted))
-        and _find(lines, wanted, range(len(lines))) == span.start
-        and _find(lines, wanted, range(span.start + 1, len(lines))) is None
-    )
+    if not any(map(str.strip, wanted)):
+        return False
+    after = (range(max(window.start, span.start + 1), window.stop) for window in windows)
+    firsts = (_find(lines, wanted, window) for window in windows)
+    return {*firsts, *(_find(lines, wanted, window) for window in after)} <= {None, span.start}

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from deepagents_rl.config import Config
-from deepagents_rl.envs.base import Environment, OneTurnSession, Outcome, Score, Session, playable
+from deepagents_rl.envs.base import Environment, OneTurnSession, Outcome, Prompt, Score, Session, playable
 from deepagents_rl.envs.code.changes import FileChange
 from deepagents_rl.envs.code.fixed_files import FixedFile, diff_files, fixed_files, similarity_to_fix
 from deepagents_rl.envs.code.similarity import changes_code
@@ -51,10 +51,15 @@ class SearchReplaceEnv(Environment):
         self._files(task)
 
     def open(self, task: Task) -> AbstractContextManager[Session]:
-        files, limits = self._files(task), self.config.env
-        example = limits.worked_example and not self._example_retired
-        prompt, shown = ask(task, files, prompt_budget(limits), think=self.settings.require_think, example=example)
+        files = self._files(task)
+        prompt, shown = self._ask(task, files)
         return nullcontext(OneTurnSession(prompt, partial(self._judge, files, shown)))
+
+    def shown(self, task: Task) -> dict[FixedFile, list[range]]:
+        """The files of the task's prompt, each with the lines that the model sees."""
+        files = self._files(task)
+        _, shown = self._ask(task, files)
+        return {file: shown[file.path] for file in files}
 
     def score(self, task: Task, outcome: Outcome, verdict: Verdict | None) -> Score:
         if outcome.failure:
@@ -73,10 +78,14 @@ class SearchReplaceEnv(Environment):
         return Score(reward=earned, parts=parts)
 
     def demonstrate(self, task: Task) -> Script:
-        files = self._files(task)
-        blocks = [block for file in files for block in blocks_between(file.path, file.before, file.after)]
-        thought = f"The fix belongs in {' and '.join(file.path for file in files)}."
-        return Script(instance_id=task.instance_id, turns=(answer(thought, blocks, think=self.settings.require_think),))
+        shown = self.shown(task)
+        blocks = [block for f, lines in shown.items() for block in blocks_between(f.path, f.before, f.after, lines)]
+        return Script(instance_id=task.instance_id, turns=(self.write_answer(blocks),))
+
+    def write_answer(self, blocks: Sequence[EditBlock]) -> str:
+        """As the model would write it here."""
+        thought = f"The fix belongs in {' and '.join(dict.fromkeys(block.path for block in blocks))}."
+        return answer(thought, blocks, think=self.settings.require_think)
 
     def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
         counts = {f"failures/{label}": float(sum(e.failure == label for e in episodes)) for label in Failure}
@@ -111,6 +120,17 @@ class SearchReplaceEnv(Environment):
                 "Give the task one, or remove it."
             )
         return files
+
+    def _ask(self, task: Task, files: Sequence[FixedFile]) -> tuple[Prompt, dict[str, list[range]]]:
+        limits, settings = self.config.env, self.settings
+        return ask(
+            task,
+            files,
+            prompt_budget(limits),
+            think=settings.require_think,
+            example=limits.worked_example and not self._example_retired,
+            functions_only=settings.functions_only,
+        )
 
     def _judge(
         self, files: Sequence[FixedFile], shown: Mapping[str, Sequence[range]], text: str | None, cut_off: bool
