@@ -37,6 +37,12 @@ sys.addaudithook(watch)
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
+INTERRUPTED = """
+import os, runpy, sys
+sys.stdout.write = lambda text: os.write(1, f"{text}a line of another thread\\n".encode())
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +140,12 @@ def test_a_first_start_prefetches_and_a_restart_remembers_token_readiness_and_ve
     assert (server.state / "token").stat().st_mode & 0o077 == 0
     assert f"Set aside {broken.instance_id}" in server.output
     assert "imported" not in server.output and "Traceback" not in server.output
+
+
+def test_no_other_output_comes_between_the_address_and_the_token(tmp_path):
+    with ServerProcess("sample", tmp_path, token=None, launcher=["-c", INTERRUPTED]) as server:
+        assert f"SWE_GRADER_URL={server.url}\nSWE_GRADER_TOKEN={server.token}\n" in server.output
+        assert "a line of another thread" in server.output
 
 
 def test_stopping_ends_running_tests_and_keeps_their_job(tasks, tmp_path):
