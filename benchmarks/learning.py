@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from repair_tasks import write_repair_tasks
+
 from deepagents_rl.authoring.projects import write_tasks
 from deepagents_rl.records import Task
 from deepagents_rl.runs.reading import read_episodes
@@ -27,7 +29,11 @@ REPOSITORIES = (
 FIXES_OF_EACH, SHORTEST_MESSAGE = 250, 60
 SCALINGS = ("none", "group")
 SEARCHES = {name: ("--baseline", name) for name in ("bm25", "clues")}
-COMPARED = {"settling": ("bm25", "warm start"), "lite": ("bm25", "clues", "warm start"), "repair": ("blind",)}
+COMPARED = {
+    "settling": ("bm25", "warm start"),
+    "lite": ("bm25", "clues", "warm start"),
+    "repair": ("blind", "blind, 3 test runs"),
+}
 """For each table, the rows that the others are set against."""
 
 
@@ -47,9 +53,7 @@ def tasks(options: argparse.Namespace) -> None:
     others = [task for task in load_tasks(options.verified) if task.instance_id not in tested]
     write_tasks(options.work / "issues.jsonl", list(filter(changes_one_file, others)))
 
-    ready = [task for split in ("train", "eval", "test") for task in load_tasks(f"ready:{split}")]
-    named = [task for task in ready if task.extra["hint"] == "function" and len(task.extra["bug_kinds"]) == 1]
-    write_tasks(options.work / "named.jsonl", named)
+    write_repair_tasks(options.work, REPAIR)
 
 
 def changes_one_file(task: Task) -> bool:
@@ -77,8 +81,10 @@ def test(options: argparse.Namespace) -> None:
 def repair(options: argparse.Namespace) -> None:
     """A warm start on planted bugs, tested on the projects that it has not seen."""
     darl(options, "sft", REPAIR, "--out", "repair", "--resume")
-    players = {"blind": ("--baseline", "blind"), "base": (), "warm start": ("--adapter", "repair")}
-    evaluate(options, "repair", REPAIR, "named.jsonl:test", players)
+    blind = ("--baseline", "blind")
+    three_runs = ("--set", "env.name=agent", "--set", "env.max_turns=3", "--set", "tasks.test=named.jsonl")
+    players = {"blind": blind, "blind, 3 test runs": (*blind, *three_runs), "warm start": ("--adapter", "repair")}
+    evaluate(options, "repair", REPAIR, "errors.jsonl:test", players)
 
 
 def evaluate(

@@ -33,7 +33,7 @@ def test_what_was_tested_was_neither_trained_nor_settled_on(learning):
     assert len(tested) >= 239 and tested.isdisjoint(played(learning, "settling"))
     repositories = {name.rpartition("-")[0].replace("__", "/") for name in tested}
     assert "django/django" in repositories and repositories.isdisjoint(learning.REPOSITORIES)
-    assert played(learning, "repair") <= {task.instance_id for task in load_tasks("ready:test")}
+    assert played(learning, "repair") == {task.instance_id for task in load_tasks("ready:test")}
 
 
 def test_the_default_recipe_has_the_design_that_was_measured(learning):
